@@ -1,0 +1,1 @@
+source: zai-org/chatglm2-6b

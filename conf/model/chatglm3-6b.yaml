@@ -1,0 +1,1 @@
+source: zai-org/chatglm3-6b

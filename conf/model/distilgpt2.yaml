@@ -1,0 +1,1 @@
+source: distilbert/distilgpt2

@@ -1,0 +1,1 @@
+source: microsoft/Phi-3-mini-4k-instruct

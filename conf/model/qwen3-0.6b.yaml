@@ -1,0 +1,1 @@
+source: Qwen/Qwen3-0.6B

@@ -1,0 +1,1 @@
+source: HuggingFaceTB/SmolLM2-135M-Instruct

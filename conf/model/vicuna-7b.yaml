@@ -1,0 +1,2 @@
+source: lmsys/vicuna-7b-v1.3
+prompt_template: vicuna

@@ -1,0 +1,1 @@
+format: fp8

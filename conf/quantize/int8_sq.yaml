@@ -1,0 +1,1 @@
+format: int8_sq

@@ -1,0 +1,1 @@
+format: nvfp4

@@ -1,0 +1,1 @@
+format: w4a8_awq

@@ -1,0 +1,1 @@
+"""Enginesmith: `make` for LLM inference engines."""

@@ -1,0 +1,100 @@
+"""What an engine declares about itself. `configure` reads this, so nothing here imports an engine's library."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pipeline import machine
+from pipeline.config import Config, EngineOptions, Limits, Needs, Recipe
+from pipeline.models.architecture import Sizes
+
+Options = TypeVar("Options", bound=EngineOptions)
+STRICT_KL = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    families: tuple[str, ...]
+    other_families: bool = False  # takes decoders that transformers knows and `models/families.py` does not
+    formats: tuple[str, ...]
+    heads: tuple[str, ...] = ("none",)  # values of quantize.head
+    kv_caches: tuple[str, ...] = ("none",)  # values of quantize.kv_cache
+    group_sizes: tuple[int, ...] = (128, 64, 32)  # in the order that `auto` tries them
+    dtypes: tuple[str, ...]  # values of engine.dtype, besides `auto`
+    beams: bool = True
+    runtime_lora: bool = False
+    attention_sinks: bool = False  # real eviction, for RoPE models
+    prompt_table: bool = False
+
+
+@dataclass(frozen=True)
+class Lack:
+    """Something that this machine misses, and the command that mends it."""
+
+    problem: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target(Generic[Options]):
+    """All that is known before any weights move."""
+
+    config: Config
+    options: Options
+    model: Sizes  # an `Architecture` if the family is known
+    model_config: dict[str, Any]  # the source's config.json
+    recipe: Recipe
+    limits: Limits
+    runtime_adapters: tuple[dict[str, Any], ...]  # their adapter_config.json
+
+
+class Engine(ABC, Generic[Options]):
+    """An engine's `options.py` holds one of these as `ENGINE`."""
+
+    name: str
+    title: str
+    options: type[Options]
+    capabilities: Capabilities  # all that it can take, as the support table shows it
+    libraries: tuple[str, ...]  # distributions whose versions change what it builds or computes
+    install: str  # the command that installs them
+
+    def takes(self, options: Options) -> Capabilities:
+        """What it takes with these options."""
+        return self.capabilities
+
+    def lacks(self, options: Options) -> list[Lack]:
+        missing = [name for name in self.libraries if machine.version(name) is None]
+        return [Lack(f"{name} is not installed.", self.install) for name in missing]
+
+    def check(self, target: Target[Options]) -> None:
+        """Raise UnsupportedError for whatever the capabilities allow but this engine cannot build."""
+
+    def needs(self, target: Target[Options]) -> Needs:
+        return Needs()
+
+    def device(self, options: Options) -> str:
+        """`cpu` or `cuda`."""
+        return "cpu"
+
+    def gpus(self, options: Options) -> int:
+        """How many GPUs a run occupies."""
+        return int(self.device(options) == "cuda")
+
+    def toolchain(self, options: Options) -> dict[str, str]:
+        """Versions for the cache keys and the manifest. Called on every run, so it must be quick."""
+        return machine.versions(*self.libraries)
+
+    def hardware(self, options: Options) -> dict[str, str]:
+        return machine.hardware(self.device(options))
+
+    def portable(self, options: Options) -> bool:
+        """Whether the files that it builds are the same on all hardware."""
+        return self.device(options) == "cpu"
+
+    def quantizes_itself(self, options: Options) -> str | None:
+        """If it rounds the weights in its own way, the format whose gate thresholds apply."""
+        return None
+
+    @abstractmethod
+    def max_engine_kl(self, target: Target[Options]) -> float:
+        """The gate's default for `engine.kl`: a few times what a sound build measures."""

@@ -1,0 +1,81 @@
+"""Makes an engine folder: the engine's own files, the tokenizer, the adapters and the manifest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic
+
+from pipeline.config import EngineOptions, Limits
+from pipeline.engines.base import Options
+from pipeline.engines.opening import LORA, open_engine
+from pipeline.engines.registry import engine, engine_module
+from pipeline.files import copy_files
+from pipeline.manifest import Manifest, hash_files
+from pipeline.models.checkpoint_info import FOLDS_FILE, CheckpointInfo
+from pipeline.models.families import describe
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.runtime.runner import BASE, Prompt, Sampling
+from pipeline.sources.repository import local_weight_files, read_origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildJob(Generic[Options]):
+    """The argument of an engine's `build.build`, which writes into `output` and returns `Manifest.details`."""
+
+    checkpoint: Path  # read-only
+    info: CheckpointInfo
+    options: Options
+    limits: Limits
+    tokenizer: Tokenizer
+    adapters: tuple[Path, ...]  # run-time adapters, already copied into `output`; see `opening.load_adapters`
+    output: Path
+
+
+def build_engine(
+    checkpoint: Path,
+    output: Path,
+    options: EngineOptions,
+    limits: Limits,
+    adapters: Sequence[Path] = (),
+    tokenizer: Tokenizer | None = None,
+) -> Manifest:
+    """Build into the folder `output`, then open the result and run it once. `tokenizer` replaces the checkpoint's."""
+    info, declared = CheckpointInfo.read(checkpoint), engine(options.name)
+    tokenizer = tokenizer or Tokenizer.read(checkpoint)
+    tokenizer.write(output)
+    copies = tuple(output / LORA / str(uid) for uid in range(len(adapters)))
+    for source, copy in zip(adapters, copies, strict=True):
+        copy_files(source, ["adapter_config.json", *local_weight_files(source, "adapter_model")], copy)
+    if adapters and (checkpoint / FOLDS_FILE).exists():
+        copy_files(checkpoint, [FOLDS_FILE], output / LORA)
+    job = BuildJob(
+        checkpoint=checkpoint,
+        info=info,
+        options=options,
+        limits=limits,
+        tokenizer=tokenizer,
+        adapters=copies,
+        output=output,
+    )
+    details = engine_module(options.name, "build").build(job)
+    manifest = Manifest(
+        engine=options.name,
+        options=options.plain(),
+        origin=info.origin,
+        model_config=info.model_config,
+        recipe=info.recipe,
+        limits=limits,
+        vocab_size=describe(info.model_config).vocab,
+        end_ids=info.end_ids,
+        adapters=tuple(read_origin(folder) for folder in adapters),
+        merged_adapters=info.merged_adapters,
+        toolchain=declared.toolchain(options),
+        hardware={"device": "cpu"} if declared.portable(options) else declared.hardware(options),
+        details=details,
+        files=hash_files(output),
+    )
+    manifest.write(output)
+    with open_engine(output, verify=False) as runner:
+        ids = tokenizer.encode("Hello")[: min(limits.max_input_len, limits.max_seq_len - 2)]
+        runner.generate([Prompt(ids, uid) for uid in range(BASE, len(adapters))], Sampling(max_new_tokens=2))
+    return manifest

@@ -1,0 +1,1 @@
+"""OpenVINO: a stateful IR for any CPU."""

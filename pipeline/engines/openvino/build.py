@@ -1,0 +1,19 @@
+"""Writes the OpenVINO IR."""
+
+from typing import Any
+
+import openvino as ov
+
+from pipeline.engines.building import BuildJob
+from pipeline.engines.opening import load_adapters
+from pipeline.engines.openvino.graph import DecoderGraph
+from pipeline.engines.openvino.options import Options
+from pipeline.engines.openvino.runner import MODEL_FILE
+from pipeline.models.checkpoint import Checkpoint
+
+
+def build(job: BuildJob[Options]) -> dict[str, Any]:
+    adapters = load_adapters(job.output, job.info.model_config, job.adapters)
+    graph = DecoderGraph(Checkpoint(job.checkpoint), adapters, strict=job.options.strict)
+    ov.save_model(graph.model(), job.output / MODEL_FILE, compress_to_fp16=False)
+    return {"tensor_types": dict(graph.tensor_types), "properties": job.options.properties()}

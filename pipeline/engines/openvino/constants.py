@@ -1,0 +1,86 @@
+"""Weights as OpenVINO constants, in the patterns that its CPU plugin keeps compressed."""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import torch
+
+from pipeline.errors import ArtifactError
+from pipeline.models.weights import Linear
+
+Node = Any
+F32 = ov.Type.f32
+
+
+def floats(values: torch.Tensor | np.ndarray | float | list[float]) -> Node:
+    return ops.constant(np.asarray(values, dtype=np.float32))
+
+
+def ints(values: int | list[int]) -> Node:
+    return ops.constant(np.asarray(values, dtype=np.int64))
+
+
+def pack_nibbles(values: np.ndarray) -> np.ndarray:
+    """int8 values in -8..7 as OpenVINO's u4 with a zero point of 8: the low nibble holds the earlier element."""
+    shifted = (values.reshape(-1) + 8).view(np.uint8)
+    return shifted[0::2] | (shifted[1::2] << 4)
+
+
+class Matrix:
+    """One stored [out, in] matrix. It can serve as a layer's weight and as an embedding table at once."""
+
+    def __init__(self, stored: Linear, *, strict: bool) -> None:
+        self.shape = list(stored.values.shape)
+        self.zero_point = {"int8": 128, "int4": 8}.get(stored.kind)
+        self.scales: Node = None
+        if stored.scales is None:
+            self.values = _float_constant(stored.values, strict)
+            return
+        # Unsigned values with a zero point are the same integers, and the only form with int8 kernels on every CPU.
+        groups = stored.scales.shape[1]
+        shape = [self.shape[0], groups, stored.group_size] if groups > 1 else self.shape
+        values = stored.values.numpy()
+        if stored.kind == "int4":
+            self.values = _raw_constant(pack_nibbles(values), shape, ov.Type.u4)
+        else:
+            self.values = _raw_constant(values.view(np.uint8) ^ 0x80, shape, ov.Type.u8)
+        self.scales = floats(stored.scales.reshape(*shape[:-1], 1))
+
+    @property
+    def element_type(self) -> str:
+        return self.values.get_element_type().get_type_name()
+
+    def decompressed(self) -> Node:
+        """float32 [out, in]. The plugin folds these nodes into the product or the lookup that uses them."""
+        node = self.values
+        if node.get_element_type() != F32:
+            node = ops.convert(node, F32)
+        if self.scales is None:
+            if node is not self.values:
+                node.get_rt_info()["decompression_0"] = ""
+            return node
+        zero = ops.constant(self.zero_point, self.values.get_element_type())
+        node = ops.multiply(ops.subtract(node, ops.convert(zero, F32)), self.scales)
+        return ops.reshape(node, ints(self.shape), False) if len(self.values.shape) == 3 else node
+
+
+def _raw_constant(data: np.ndarray, shape: list[int], element_type: Any) -> Node:
+    tensor = ov.Tensor(element_type, shape)
+    tensor.data.view(np.uint8).reshape(-1)[:] = data.view(np.uint8).reshape(-1)
+    return ov.op.Constant(tensor, shared_memory=True)
+
+
+def _float_constant(values: torch.Tensor, strict: bool) -> Node:
+    """In a 16-bit type if one holds the values exactly; otherwise float32 at strict precision, or else float16."""
+    values = values.contiguous()
+    for dtype, element_type in ((torch.float16, ov.Type.f16), (torch.bfloat16, ov.Type.bf16)):
+        narrow = values.to(dtype)
+        if narrow.to(values.dtype).equal(values):
+            return _raw_constant(narrow.view(torch.int16).numpy(), list(values.shape), element_type)
+    if strict:
+        return floats(values.float())
+    if not (narrow := values.half()).isfinite().all():
+        raise ArtifactError("A weight is not finite in float16.", "Check the model, or set engine.dtype=float32.")
+    return _raw_constant(narrow.numpy(), list(values.shape), ov.Type.f16)

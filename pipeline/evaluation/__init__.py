@@ -1,0 +1,1 @@
+"""Goldens, fidelity, timing and the verdict."""

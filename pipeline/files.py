@@ -1,0 +1,69 @@
+"""Hashes, canonical JSON, and writes that are whole or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import InputError
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def folder_files(folder: Path) -> dict[str, Path]:
+    """Every file below `folder` by its relative POSIX name, sorted."""
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist.", "Check the path, or run `dvc repro` to build it.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.", "Mend the file, or fetch or build it again.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace `path` in one step. An unchanged file keeps its mtime, so DVC does not hash it again."""
+    data = text.encode()
+    if path.is_file() and path.read_bytes() == data:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, sort_keys=True, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def copy_files(source: Path, names: list[str], destination: Path) -> None:
+    """Copy content only: inputs are read-only links into the DVC cache, and their mode must not follow."""
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, destination / name)
+
+
+@contextmanager
+def staged(destination: Path, scratch: Path) -> Iterator[Path]:
+    """Yield the empty folder `scratch`, which replaces `destination` only if the block succeeds."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        shutil.rmtree(destination, ignore_errors=True)
+        scratch.rename(destination)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

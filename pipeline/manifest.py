@@ -1,0 +1,73 @@
+"""`manifest.json`: what an engine folder is, what it takes, and the hash of each of its files."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import Limits, Recipe, Record
+from pipeline.errors import ArtifactError, ConfigError
+from pipeline.files import folder_files, read_json, sha256, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_RESTORE = "Restore the engine with `dvc checkout -f build` or from its export, or run `dvc repro -f build`."
+
+
+class Origin(Record):
+    """Where weights came from. A local folder is known by its name alone, and has no commit."""
+
+    source: str
+    commit: str | None = None
+    license: str | None = None
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    engine: str
+    options: dict[str, Any]  # the `engine` settings of the build
+    origin: Origin
+    model_config: dict[str, Any]  # the checkpoint's config.json
+    recipe: Recipe
+    limits: Limits
+    vocab_size: int
+    end_ids: tuple[int, ...]  # any of them ends an answer; the first fills arrays
+    adapters: tuple[Origin, ...]  # run-time adapters in uid order, kept under lora/<uid>/
+    merged_adapters: tuple[Origin, ...]
+    toolchain: dict[str, str]
+    hardware: dict[str, str]
+    details: dict[str, Any]  # the engine's own facts: tensor types, precision, what it emulates
+    files: dict[str, str]  # name: SHA-256
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, self.plain())
+
+
+def hash_files(folder: Path) -> dict[str, str]:
+    return {name: sha256(path) for name, path in folder_files(folder).items() if name != MANIFEST}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise ArtifactError(
+            f"{folder} is not an engine folder: it has no {MANIFEST}.",
+            "Build one with `dvc repro`, or name another folder with --engine_dir.",
+        )
+    data = read_json(path)
+    found = data.get("format_version") if isinstance(data, dict) else None
+    if found != FORMAT_VERSION:
+        raise ArtifactError(
+            f"{path} has format version {found}; this Enginesmith reads version {FORMAT_VERSION}.",
+            "Upgrade Enginesmith, or rebuild the engine.",
+        )
+    try:
+        return Manifest.parse(data)
+    except ConfigError as error:
+        raise ArtifactError(f"{path} is damaged: {error.problem}", _RESTORE) from error
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    for name, digest in manifest.files.items():
+        if not (folder / name).is_file():
+            raise ArtifactError(f"{folder / name} is missing.", _RESTORE)
+        if sha256(folder / name) != digest:
+            raise ArtifactError(f"{folder / name} is damaged: its hash differs from the manifest's.", _RESTORE)

@@ -1,0 +1,99 @@
+"""LoRA adapters as plain matrices, for engines that apply them at run time."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from pipeline.errors import InputError, UnsupportedError
+from pipeline.files import read_json
+from pipeline.models.adapter_config import check_adapter_config
+from pipeline.models.architecture import Architecture, Sizes
+
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Adds `x @ a.T @ b.T` to a layer's output, where x is its input before `Linear.pre_scale` and any rounding."""
+
+    a: np.ndarray  # float32 [rank, in]
+    b: np.ndarray  # float32 [out, rank], with alpha / rank multiplied in
+
+
+@dataclass(frozen=True)
+class Adapter:
+    deltas: dict[str, Delta]  # by module name
+
+    def delta(self, arch: Architecture, role: str, layer: int) -> Delta | None:
+        """The update of a linear role, split or stacked as in `Checkpoint.linear`. None if there is none."""
+        pieces = arch.pieces(role, layer)
+        if not any(name in self.deltas for name, _ in pieces):
+            return None
+        if len(pieces) == 1:
+            name, rows = pieces[0]
+            return Delta(self.deltas[name].a, self.deltas[name].b[rows])
+        heights = {arch.module(part, layer): arch.shape(part)[0] for part in arch.linear_roles}
+        a_parts, b_parts, top = [], [], 0
+        for name, _ in pieces:
+            if found := self.deltas.get(name):
+                a_parts.append(found.a)
+                b_parts.append(np.pad(found.b, ((top, arch.shape(role)[0] - top - heights[name]), (0, 0))))
+            top += heights[name]
+        return Delta(np.concatenate(a_parts), np.concatenate(b_parts, axis=1))
+
+
+def read_adapter(folder: Path, model: Sizes, folds: Path | None = None) -> Adapter:
+    """Read a PEFT folder, using every tensor or failing.
+
+    `folds` is the checkpoint's record of the smoothing that went into its norms. Such a layer sees its input
+    multiplied by the fold, so the adapter's columns are divided by it.
+    """
+    from pipeline.models.tensor_files import read_tensors
+
+    config = read_json(folder / "adapter_config.json")
+    check_adapter_config(config, "runtime", str(folder))
+    scales = load_file(folds) if folds and folds.exists() else {}
+    halves: dict[str, dict[str, np.ndarray]] = {}
+    for name, tensor in read_tensors(folder, "adapter_model"):
+        if not (match := _TENSOR.fullmatch(name)):
+            raise UnsupportedError(f"Adapter {folder}: {name} cannot be applied at run time.", "Set lora.mode=merged.")
+        halves.setdefault(match[1], {})[match[2]] = tensor.float().numpy()
+    if not halves:
+        raise InputError(f"Adapter {folder} holds no tensors.", "Save it again with PEFT.")
+    deltas = {}
+    for module, pair in sorted(halves.items()):
+        rank = _pattern(config.get("rank_pattern"), module, config["r"])
+        if len(pair) != 2 or len(pair["A"]) != rank or pair["B"].shape[1] != rank:
+            raise InputError(f"Adapter {folder}: {module} lacks a pair of rank {rank}.", "Save it again with PEFT.")
+        _check_fit(folder, module, (len(pair["B"]), pair["A"].shape[1]), model)
+        alpha = _pattern(config.get("alpha_pattern"), module, config["lora_alpha"])
+        gain = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        deltas[module] = Delta(pair["A"] / scales.get(module, np.float32(1)), pair["B"] * np.float32(gain))
+    return Adapter(deltas)
+
+
+def _pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
+    """PEFT's rule: the first pattern that matches whole trailing parts of the module's name."""
+    return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
+
+
+def _check_fit(folder: Path, module: str, shape: tuple[int, int], model: Sizes) -> None:
+    if not isinstance(model, Architecture):
+        raise UnsupportedError(f"Run-time LoRA needs a described family, not {model.family}.", "Set lora.mode=merged.")
+    layer = int(index[1]) if (index := re.search(r"\.(\d+)\.", module)) else model.layers
+    role = next((role for role in model.linear_roles if model.module(role, layer) == module), None)
+    if role is None or layer >= model.layers:
+        raise UnsupportedError(
+            f"Adapter {folder} changes {module}, which is no linear layer of this model's decoder.",
+            "Check that it was trained on this model. For the embedding or the head, set lora.mode=merged.",
+        )
+    if shape != model.shape(role):
+        raise InputError(
+            f"Adapter {folder}: {module} is {shape}, but the model's is {model.shape(role)}.",
+            "Use an adapter that was trained on this model.",
+        )

@@ -1,0 +1,87 @@
+"""A checkpoint read back from its files and run in plain PyTorch: what a perfect engine would compute."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.pytorch_utils import Conv1D
+
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading import built_in_config
+from pipeline.models.lora import Adapter
+from pipeline.models.weights import Linear, round_to
+
+
+class SimulatedLinear(nn.Module):
+    weight: Tensor
+
+    def __init__(self, stored: Linear, dtype: torch.dtype, device: str) -> None:
+        super().__init__()
+
+        def placed(tensor: Tensor | None, as_type: torch.dtype = dtype) -> Tensor | None:
+            return None if tensor is None else tensor.to(device, as_type)
+
+        self.weight = nn.Parameter(stored.dequantize(dtype).to(device), requires_grad=False)
+        self.bias, self.pre_scale = placed(stored.bias), placed(stored.pre_scale)
+        self.input_kind, self.input_scale = stored.input_kind, placed(stored.input_scale, torch.float32)
+        self.lora: tuple[Tensor, Tensor] | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        seen = x if self.pre_scale is None else x * self.pre_scale
+        if self.input_scale is not None:
+            seen = _rounded(self.input_kind, seen, self.input_scale)
+        y = nn.functional.linear(seen, self.weight, self.bias)
+        return y if self.lora is None else y + x @ self.lora[0].T @ self.lora[1].T
+
+
+def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu") -> Any:
+    """A transformers model whose linear layers, and FP8 cache if any, round as the checkpoint says."""
+    compute = getattr(torch, dtype)
+    with init_empty_weights():
+        model = AutoModelForCausalLM.from_config(built_in_config(checkpoint.info.model_config), dtype=compute)
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
+    for module, name in names.items():
+        if isinstance(module, nn.Linear | Conv1D):
+            stored = checkpoint.module(stored_head if module is head else name)
+            model.set_submodule(name, SimulatedLinear(stored, compute, device))
+        elif module is not embedding:
+            for key, _ in list(module.named_parameters(recurse=False)):
+                value = checkpoint.tensor(f"{name}.{key}").to(device, compute)
+                setattr(module, key, nn.Parameter(value, requires_grad=False))
+        if (scales := checkpoint.kv_scales(name)) and hasattr(module, "layer_idx"):
+            module.kv_scales = [scale.to(device) for scale in scales]
+    if checkpoint.tied:
+        embedding.weight = model.get_output_embeddings().weight
+    else:
+        embedding.weight = nn.Parameter(checkpoint.module(stored_embedding).dequantize(compute), requires_grad=False)
+    if checkpoint.info.recipe.kv_cache == "fp8":
+        AttentionInterface.register("fp8_cache", _attend_through_fp8)
+        AttentionMaskInterface.register("fp8_cache", sdpa_mask)
+        model.config._attn_implementation = "fp8_cache"
+    return model.to(device).eval()
+
+
+def apply_adapter(model: Any, adapter: Adapter | None) -> None:
+    """Make `adapter` the active one of a simulated model; None restores the base."""
+    for name, module in model.named_modules():
+        if isinstance(module, SimulatedLinear):
+            delta = adapter.deltas.get(name) if adapter else None
+            like = module.weight
+            module.lora = (torch.tensor(delta.a).to(like), torch.tensor(delta.b).to(like)) if delta else None
+
+
+def _rounded(kind: Any, x: Tensor, scale: Tensor) -> Tensor:
+    rounded = round_to(kind, x.detach(), scale)
+    # Gradients pass straight through, for the estimate of each layer's share of the loss.
+    return x + (rounded - x.detach()) if x.requires_grad else rounded
+
+
+def _attend_through_fp8(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    key, value = _rounded("fp8", key, module.kv_scales[0]), _rounded("fp8", value, module.kv_scales[1])
+    return sdpa_attention_forward(module, query, key, value, *args, **kwargs)

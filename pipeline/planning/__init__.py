@@ -1,0 +1,1 @@
+"""From `conf/` to the cache key of each stage. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Calibration and export. The only user of ModelOpt."""

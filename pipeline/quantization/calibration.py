@@ -1,0 +1,108 @@
+"""Runs ModelOpt on a loaded model, and writes its unified checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import modelopt.torch.quantization as mtq
+import torch
+from modelopt.torch.export import export_hf_checkpoint
+from modelopt.torch.export.quant_utils import to_quantized_weight
+from modelopt.torch.quantization.model_calib import max_calibrate
+from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
+
+from pipeline.config import Recipe
+from pipeline.console import track, working
+from pipeline.errors import ArtifactError
+from pipeline.models.architecture import NORM_BEFORE, Architecture, Sizes
+from pipeline.models.checkpoint_info import FOLDS_FILE, HEAD_FILE
+from pipeline.models.weights import FP8_MAX
+from pipeline.quantization.recipes import excluded_modules, modelopt_config
+
+# AWQ rounds every weight eleven times for each batch, so few large batches are much faster than many small ones.
+_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
+_HEAD_ROWS = 8192
+
+
+def quantize_model(
+    model: Any, sizes: Sizes, recipe: Recipe, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
+) -> None:
+    """Insert and calibrate the quantizers, in place. `windows` are token rows of one length."""
+    head = model.get_output_embeddings()
+    kinds = (torch.nn.Linear, Conv1D)
+    linears = [name for name, module in model.named_modules() if isinstance(module, kinds) and module is not head]
+    excluded = excluded_modules(recipe.exclude, linears, sizes)
+    plain: list[str] = []
+    if isinstance(sizes, Architecture) and recipe.format.endswith("awq"):
+        pieces = (sizes.pieces(role, layer) for role in unsmoothed for layer in range(sizes.layers))
+        plain = sorted({name for piece in pieces for name, _ in piece} - set(excluded))
+
+    def forward(_: Any) -> None:
+        step = max(1, _BATCH_TOKENS[model.device.type] // len(windows[0]))
+        for start in track(range(0, len(windows), step), "Calibrating"):
+            batch = torch.tensor(windows[start : start + step], device=model.device)
+            if not model.base_model(input_ids=batch, use_cache=False)[0].isfinite().all():
+                raise ArtifactError(
+                    f"The model overflows in {model.dtype} on the calibration text.",
+                    "Set engine.dtype=bfloat16, or quantize.device=cpu to calibrate in float32.",
+                )
+
+    head_name = next(name for name, module in model.named_modules() if module is head)
+    with torch.no_grad(), working(f"Quantizing to {recipe.format} with ModelOpt"):
+        config = modelopt_config(recipe, [*excluded, *plain, head_name])
+        mtq.quantize(model, config, forward if recipe.calibrated else None)
+        for name in plain:
+            layer = model.get_submodule(name)
+            layer.weight_quantizer.enable()
+            max_calibrate(layer, lambda layer: layer.weight_quantizer(layer.weight))
+    quantizers = (getattr(model.get_submodule(name), "weight_quantizer", None) for name in linears)
+    if recipe.format != "none" and not any(quantizer is not None and quantizer.is_enabled for quantizer in quantizers):
+        raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
+
+
+def export_model(model: Any, sizes: Sizes, recipe: Recipe, output: Path) -> None:
+    """Write the checkpoint. This packs the weights in place, so the model is of no use afterwards."""
+    norms = _norm_weights(model, sizes)
+    with torch.no_grad(), working("Exporting the checkpoint"):
+        if recipe.head != "none":
+            _export_head(model, recipe, output)
+        export_hf_checkpoint(model, export_dir=output)
+    # The export moves smoothing scales into the norms. A run-time adapter has to undo that, so keep what they were.
+    folds = {
+        name: torch.where(before != 0, after / before, 1.0)
+        for (name, before), after in zip(norms.items(), _norm_weights(model, sizes).values(), strict=True)
+        if not before.equal(after)
+    }
+    if folds:
+        save_file(folds, output / FOLDS_FILE)
+
+
+def _norm_weights(model: Any, sizes: Sizes) -> dict[str, torch.Tensor]:
+    """For each linear layer that follows a norm, a copy of that norm's weight."""
+    if not isinstance(sizes, Architecture):
+        return {}
+    return {
+        sizes.module(role, layer): model.get_submodule(sizes.module(NORM_BEFORE[role], layer)).weight.to(
+            "cpu", torch.float32, copy=True
+        )
+        for role in sizes.linear_roles
+        if role in NORM_BEFORE
+        for layer in range(sizes.layers)
+    }
+
+
+def _export_head(model: Any, recipe: Recipe, output: Path) -> None:
+    """Round to nearest, apart from the body: ModelOpt would smooth it with the body's algorithm, and untie it."""
+    head = model.get_output_embeddings()
+    name = next(name for name, module in model.named_modules() if module is head)
+    group = recipe.group_size if recipe.head == "int4" else None
+    bound, layout = {"int8": (127, "int8_wo"), "int4": (7, "int4_awq"), "fp8": (FP8_MAX, "fp8_pc_pt")}[recipe.head]
+    values, scales = [], []
+    for rows in head.weight.split(_HEAD_ROWS):
+        rows = rows.float()
+        peaks = rows.unflatten(1, (-1, group)).abs().amax(2) if group else rows.abs().amax(1)
+        scales.append(torch.where(peaks > 0, peaks / bound, 1.0))
+        values.append(to_quantized_weight(rows, scales[-1], layout, block_size=group))
+    tensors = {f"{name}.weight": torch.cat(values).cpu(), f"{name}.weight_scale": torch.cat(scales).cpu()}
+    save_file(tensors, output / HEAD_FILE)

@@ -1,0 +1,58 @@
+"""Our formats in ModelOpt's terms."""
+
+import copy
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import modelopt.torch.quantization as mtq
+
+from pipeline.config import Recipe
+from pipeline.errors import ConfigError
+from pipeline.models.architecture import FUSED, Architecture, Sizes
+
+_PRESETS = {
+    "int8": "INT8_WEIGHT_ONLY_CFG",
+    "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
+    "int4_awq": "INT4_AWQ_CFG",
+    "int8_sq": "INT8_SMOOTHQUANT_CFG",
+    "fp8": "FP8_DEFAULT_CFG",
+    "w4a8_awq": "W4A8_AWQ_BETA_CFG",
+    "nvfp4": "NVFP4_DEFAULT_CFG",
+}
+
+
+def modelopt_config(recipe: Recipe, disabled: Sequence[str]) -> dict[str, Any]:
+    """`disabled` names the modules that are to stay as they are."""
+    if recipe.format == "none":
+        config: dict[str, Any] = {"quant_cfg": [{"quantizer_name": "*", "enable": False}], "algorithm": "max"}
+    else:
+        config = copy.deepcopy(getattr(mtq, _PRESETS[recipe.format]))
+    for entry in config["quant_cfg"]:
+        if entry["quantizer_name"] == "*weight_quantizer" and recipe.group_size:
+            integers = entry["cfg"][0] if isinstance(entry["cfg"], list) else entry["cfg"]
+            if integers["num_bits"] == 4:
+                integers["block_sizes"][-1] = recipe.group_size
+    if recipe.kv_cache == "fp8":
+        config["quant_cfg"] += copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"])
+    config["quant_cfg"] += [{"quantizer_name": f"{name}.*", "enable": False} for name in disabled]
+    return config
+
+
+def excluded_modules(patterns: Sequence[str], linears: Sequence[str], model: Sizes) -> list[str]:
+    """The layers that `quantize.exclude` spares, with their siblings: engines run q, k and v as one product."""
+    spared: set[str] = set()
+    for pattern in patterns:
+        matches = {name for name in linears if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}
+        if not matches:
+            raise ConfigError(
+                f"quantize.exclude: {pattern!r} matches no linear layer.",
+                f"Names look like {linears[0]}, and * is a wildcard. For the output head, set quantize.head=none.",
+            )
+        spared |= matches
+    if isinstance(model, Architecture) and model.gated:
+        for layer in range(model.layers):
+            for role in FUSED:
+                siblings = {name for name, _ in model.pieces(role, layer)}
+                spared |= siblings if siblings & spared else set()
+    return sorted(spared)

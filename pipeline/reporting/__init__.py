@@ -1,0 +1,1 @@
+"""Pages, summaries and comparisons for people."""

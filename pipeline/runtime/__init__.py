@@ -1,0 +1,1 @@
+"""Runners, decoding and conversations."""

@@ -1,0 +1,169 @@
+"""The one interface through which callers run any engine, or the original model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from pipeline.config import Limits
+from pipeline.errors import ArtifactError, InputError, UnsupportedError
+
+BASE = -1  # the adapter uid that means no adapter
+# Called with a prompt's index and all of its new tokens so far.
+OnTokens = Callable[[int, list[int]], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Only these settings count. A model's own generation defaults never do."""
+
+    max_new_tokens: int
+    num_beams: int = 1
+    temperature: float = 1.0
+    top_k: int = 1  # 1 is greedy; 0 is off
+    top_p: float = 0.0  # 0 is off
+    length_penalty: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    stop_words: tuple[tuple[int, ...], ...] = ()  # an answer ends with, and keeps, any of these token sequences
+    bad_words: tuple[tuple[int, ...], ...] = ()  # none of these token sequences is ever completed
+    ignore_end: bool = False  # go on past end tokens, for timing
+    keep_logits: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        """As in TensorRT-LLM, having both top_k and top_p off is greedy too."""
+        return self.top_k == 1 or (self.top_k == 0 and self.top_p == 0)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Sequence[int]
+    adapter: int = BASE
+    virtual: np.ndarray | None = None  # prompt tuning: [tokens, hidden] embeddings that go before `ids`
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + (0 if self.virtual is None else len(self.virtual))
+
+
+@dataclass(frozen=True)
+class Completion:
+    beams: list[list[int]]  # new tokens only, up to and including an end token; best beam first
+    logits: np.ndarray | None = None  # with `keep_logits`: float32 [steps, vocab], before any penalty
+
+
+class Runner(ABC):
+    """Owns all of its state: two runners on one engine folder never affect each other.
+
+    The public methods check their input and split it into batches; an engine implements the underscored ones.
+    """
+
+    def __init__(
+        self, limits: Limits, vocab_size: int, end_ids: Sequence[int], *, adapters: int = 0, prompt_table: bool = False
+    ) -> None:
+        self.limits = limits
+        self.vocab_size = vocab_size
+        self.end_ids = tuple(end_ids)
+        self.adapters = adapters  # how many run-time adapters are loaded
+        self.prompt_table = prompt_table  # whether `Prompt.virtual` is taken
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None = None
+    ) -> list[Completion]:
+        """One completion for each prompt, however many there are."""
+        self._check_sampling(sampling, streaming=on_tokens is not None)
+        for index, prompt in enumerate(prompts):
+            self.check_prompt(prompt, f"Prompt {index}", sampling.max_new_tokens)
+        completions: list[Completion] = []
+        for start in range(0, len(prompts), self.limits.max_batch_size):
+            batch = prompts[start : start + self.limits.max_batch_size]
+            report = on_tokens and (lambda row, tokens, start=start: on_tokens(start + row, tokens))
+            completions += self._generate(batch, replace(sampling, seed=sampling.seed + start), report)
+        return completions
+
+    def score(self, prompt: Prompt) -> np.ndarray:
+        """float32 [len(prompt.ids), vocab]: row i holds the logits of the token after `ids[i]`."""
+        self.check_prompt(prompt, "The text to score")
+        return require_finite(self._score(prompt))
+
+    def reset(self) -> None:  # noqa: B027
+        """Forget any cached tokens."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free the engine's memory and processes. Safe to call twice."""
+
+    def memory_mb(self) -> float | None:
+        """Peak accelerator memory so far; None where the peak of this process is the figure that counts."""
+        return None
+
+    @abstractmethod
+    def _generate(self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None) -> list[Completion]:
+        """At most `max_batch_size` prompts, already checked."""
+
+    @abstractmethod
+    def _score(self, prompt: Prompt) -> np.ndarray: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def check_prompt(self, prompt: Prompt, label: str, new_tokens: int = 0) -> None:
+        limits = self.limits
+        if not len(prompt.ids):
+            raise InputError(f"{label} is empty.", "Give it at least one token.")
+        self._check_ids(prompt.ids, label)
+        if prompt.length > limits.max_input_len:
+            raise InputError(
+                f"{label} has {prompt.length} tokens; the engine takes {limits.max_input_len}.",
+                "Shorten it, or rebuild with a larger engine.max_input_len and engine.max_seq_len.",
+            )
+        if prompt.length + new_tokens > limits.max_seq_len:
+            raise InputError(
+                f"{label} has {prompt.length} tokens, and {new_tokens} new ones would pass the engine's "
+                f"{limits.max_seq_len}.",
+                "Ask for fewer new tokens, or rebuild with a larger engine.max_seq_len.",
+            )
+        if not BASE <= prompt.adapter < self.adapters:
+            raise InputError(
+                f"{label} asks for adapter {prompt.adapter}, but {self.adapters} are loaded.",
+                "Uids count from 0 in the order of lora.sources or --lora_dir; -1 is the base model.",
+            )
+        if prompt.virtual is not None and not self.prompt_table:
+            raise UnsupportedError(
+                "This engine takes no prompt table.",
+                "Use engine=aoti, or engine=tensorrt_llm with engine.max_prompt_embedding_table_size.",
+            )
+
+    def _check_ids(self, ids: Sequence[int], label: str) -> None:
+        if (bad := next((token for token in ids if not 0 <= token < self.vocab_size), None)) is not None:
+            raise InputError(
+                f"{label} has the token id {bad}, outside the vocabulary of {self.vocab_size}.",
+                "Check that it was made with this model's tokenizer.",
+            )
+
+    def _check_sampling(self, sampling: Sampling, *, streaming: bool) -> None:
+        for word in (*sampling.stop_words, *sampling.bad_words):
+            self._check_ids(word, "A stop word or bad word")
+        if sampling.num_beams > self.limits.max_beam_width:
+            raise UnsupportedError(
+                f"{sampling.num_beams} beams were asked for; the engine takes {self.limits.max_beam_width}.",
+                "Ask for fewer, or rebuild with a larger engine.max_beam_width.",
+            )
+        wishes = {"sampling": not sampling.greedy, "streaming": streaming, "logits output": sampling.keep_logits}
+        for wish, asked in wishes.items():
+            if asked and sampling.num_beams > 1:
+                raise UnsupportedError(f"Beam search cannot be combined with {wish}.", "Use one beam.")
+
+
+def require_finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise ArtifactError(
+            "The model gave a non-finite logit: a weight is damaged, or 16-bit arithmetic overflowed.",
+            "For overflow, set engine.dtype (and reference.dtype) to bfloat16 or float32.",
+        )
+    return logits

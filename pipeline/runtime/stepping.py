@@ -1,0 +1,101 @@
+"""The Runner of every engine that computes one step at a time, and the little that such an engine must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from pipeline.errors import UnsupportedError
+from pipeline.manifest import Manifest
+from pipeline.runtime.decoding import decode
+from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling
+
+
+class Stepper(ABC):
+    """A model with a KV cache of some rows. Each row has its own length, and its positions count from 0.
+
+    There are at most `max_batch_size * max_beam_width` rows of at most `max_seq_len` tokens. A returned array need
+    only stay valid until the next call.
+    """
+
+    evicts = False
+    prompt_table = False
+
+    @abstractmethod
+    def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
+        """Begin with `rows` empty rows, all under one adapter.
+
+        With a float32 [n, hidden] `table`, the id `vocab_size + i` stands for the embedding `table[i]`.
+        """
+
+    @abstractmethod
+    def extend(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        """Append one or more tokens to every row. Returns float32 [rows, vocab]: the logits after each row's last.
+
+        The rows are given unequal counts only in the first call after `start`.
+        """
+
+    @abstractmethod
+    def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
+        """Append to the only row. Returns float32 [len(tokens), vocab]: the logits after each token."""
+
+    @abstractmethod
+    def reorder(self, parents: Sequence[int]) -> None:
+        """Row i becomes a copy of row `parents[i]`. The number of rows may grow or shrink."""
+
+    def evict(self, keep: int, drop: int) -> None:
+        """Remove `drop` tokens after the first `keep` of the only row, and move the rest back by `drop` positions."""
+        raise UnsupportedError("This engine cannot evict tokens from its cache.")
+
+    def memory_mb(self) -> float | None:
+        """See `Runner.memory_mb`."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Safe to call twice."""
+
+
+class SteppingRunner(Runner):
+    _SCORING_CHUNK = 512
+
+    def __init__(self, stepper: Stepper, manifest: Manifest, adapters: int = 0) -> None:
+        super().__init__(
+            manifest.limits, manifest.vocab_size, manifest.end_ids, adapters=adapters, prompt_table=stepper.prompt_table
+        )
+        self.stepper = stepper
+
+    def reset(self) -> None:
+        self.stepper.start(1)
+
+    def close(self) -> None:
+        self.stepper.close()
+
+    def memory_mb(self) -> float | None:
+        return self.stepper.memory_mb()
+
+    def _generate(self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None) -> list[Completion]:
+        done: dict[int, Completion] = {}
+        for adapter in dict.fromkeys(prompt.adapter for prompt in prompts):
+            group = {index: prompt for index, prompt in enumerate(prompts) if prompt.adapter == adapter}
+            logits = self.stepper.extend(self._start(list(group.values())))
+            histories = {index: list(prompt.ids) for index, prompt in group.items()}
+            done |= decode(self.stepper, logits, histories, sampling, self.end_ids, on_tokens)
+        return [done[index] for index in range(len(prompts))]
+
+    def _score(self, prompt: Prompt) -> np.ndarray:
+        (ids,) = self._start([prompt])
+        logits = np.empty((len(ids), self.vocab_size), np.float32)
+        for start in range(0, len(ids), self._SCORING_CHUNK):
+            chunk = slice(start, start + self._SCORING_CHUNK)
+            logits[chunk] = self.stepper.extend_scoring(ids[chunk])
+        return logits[-len(prompt.ids) :]
+
+    def _start(self, prompts: list[Prompt]) -> list[list[int]]:
+        """Start a row for each prompt, and return its ids with those of its virtual tokens in front."""
+        tables = [prompt.virtual for prompt in prompts if prompt.virtual is not None]
+        self.stepper.start(
+            len(prompts), prompts[0].adapter, np.concatenate(tables, dtype=np.float32) if tables else None
+        )
+        edges = list(accumulate((prompt.length - len(prompt.ids) for prompt in prompts), initial=self.vocab_size))
+        return [[*range(edges[row], edges[row + 1]), *map(int, prompt.ids)] for row, prompt in enumerate(prompts)]

@@ -1,0 +1,1 @@
+"""The hub, local folders, and text and token files."""

@@ -1,0 +1,291 @@
+"""What every engine must do, on tiny models, against transformers and PEFT. Choose one with `-k`."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.engines.opening import load_adapters, open_engine
+from pipeline.errors import ArtifactError, InputError, UnsupportedError
+from pipeline.files import read_json
+from pipeline.manifest import read_manifest
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.checkpoint_info import CheckpointInfo
+from pipeline.models.simulation import apply_adapter, simulate
+from pipeline.runtime.decoding import log_softmax
+from pipeline.runtime.runner import Prompt, Sampling
+from tests import tiny
+from tests.targets import TARGETS
+from tests.zoo import recipe_for
+
+TEXT = Prompt(tiny.token_rows([40], seed=1)[0])
+# Unequal lengths, more than one batch, and a real end token inside a prompt.
+PROMPTS = [Prompt(row) for row in tiny.token_rows([5, 17, 1], seed=2)] + [Prompt([9, tiny.END, 11, 12])]
+GREEDY = Sampling(max_new_tokens=12)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return TARGETS[request.param]
+
+
+def each(values):
+    """A case for each engine and each of the values that it declares."""
+    return [pytest.param(t, value, id=f"{name}-{value}") for name, t in TARGETS.items() for value in values(t.takes)]
+
+
+def families(takes):
+    return [family for family in tiny.FAMILIES if family in takes.families]
+
+
+def needs(target, capability):
+    if not getattr(target.takes, capability):
+        pytest.skip(f"{target.engine} does not declare {capability}")
+
+
+def kl(expected, actual):
+    p, q = log_softmax(expected.astype(np.float64)), log_softmax(actual.astype(np.float64))
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def beams(runner, prompts, sampling):
+    return [completion.beams for completion in runner.generate(prompts, sampling)]
+
+
+def simulated_logits(checkpoint, adapter=None):
+    if CheckpointInfo.read(checkpoint).layout != "huggingface":
+        pytest.skip("this checkpoint layout cannot be simulated")
+    model = simulate(Checkpoint(checkpoint))
+    apply_adapter(model, adapter)
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([TEXT.ids])).logits[0].numpy()
+
+
+@pytest.mark.parametrize(("target", "family"), each(families))
+def test_logits_greedy_and_beams_equal_transformers(zoo, target, family):
+    model = zoo.model(family)
+    oracle = zoo.original(model)
+    with open_engine(target.build(zoo, model)[0]) as runner:
+        np.testing.assert_allclose(runner.score(TEXT), oracle.score(TEXT), atol=target.logit_tolerance)
+        for sampling in (GREEDY, replace(GREEDY, num_beams=3, length_penalty=1.3)):
+            assert beams(runner, PROMPTS, sampling) == beams(oracle, PROMPTS, sampling)
+
+
+def formats_and_families(takes):
+    """Each format on Llama, and AWQ, which moves the most tensors, on every family."""
+    everywhere = [f"{family}-int4_awq" for family in families(takes) if "int4_awq" in takes.formats]
+    return sorted({f"llama-{name}" for name in takes.formats if name != "none"} | set(everywhere))
+
+
+@pytest.mark.parametrize(("target", "case"), each(formats_and_families))
+def test_each_format_is_read_back_as_exported(zoo, target, case):
+    family, name = case.split("-")
+    head = "int8" if "int8" in target.takes.heads else "none"
+    engine, checkpoint = target.build(zoo, zoo.model(family), recipe_for(name, head=head))
+    expected = simulated_logits(checkpoint)
+    limit = target.weights_kl if name in ("int8", "int4", "int4_awq") else target.activations_kl
+    with open_engine(engine) as runner:
+        assert kl(expected, runner.score(TEXT)) < limit
+    assert kl(zoo.original(zoo.model(family)).score(TEXT), expected) > 1e-5, "nothing was quantized"
+
+
+def test_several_end_tokens_end_answers_and_beams_early(zoo, target):
+    free_run = zoo.original(zoo.model()).generate(PROMPTS[:2], GREEDY)
+    ends = [tiny.END, free_run[0].beams[0][2], free_run[1].beams[0][5]]
+    model = zoo.model(eos_token_id=ends)
+    oracle = zoo.original(model)
+    with open_engine(target.build(zoo, model)[0]) as runner:
+        assert len(beams(runner, PROMPTS, GREEDY)[0][0]) <= 3
+        for sampling in (GREEDY, *(replace(GREEDY, num_beams=3, length_penalty=p) for p in (0.0, 1.0, 2.0))):
+            assert beams(runner, PROMPTS, sampling) == beams(oracle, PROMPTS, sampling)
+
+
+def test_penalties_and_word_lists_equal_transformers(zoo, target):
+    oracle = zoo.original(zoo.model())
+    plain = beams(oracle, PROMPTS, GREEDY)
+    first, second = plain[0][0], plain[1][0]
+    with open_engine(target.build(zoo, zoo.model())[0]) as runner:
+        for change in (
+            {"repetition_penalty": 1.7},
+            {"stop_words": (tuple(first[3:5]),)},
+            {"bad_words": ((first[0],), tuple(second[1:3]))},
+        ):
+            sampling = replace(GREEDY, **change)
+            assert beams(runner, PROMPTS, sampling) == beams(oracle, PROMPTS, sampling) != plain
+
+
+def test_sampling_repeats_under_a_seed(zoo, target):
+    sampling = replace(GREEDY, top_k=40, top_p=0.95, temperature=1.5, seed=3)
+    with open_engine(target.build(zoo, zoo.model())[0]) as runner:
+        first = beams(runner, PROMPTS, sampling)
+        assert first == beams(runner, PROMPTS, sampling) != beams(runner, PROMPTS, replace(sampling, seed=40))
+
+
+def test_streaming_and_step_logits_match_the_answer(zoo, target):
+    seen = {}
+    with open_engine(target.build(zoo, zoo.model())[0]) as runner:
+        streamed = runner.generate(PROMPTS, GREEDY, seen.__setitem__)
+        (kept,) = runner.generate(PROMPTS[:1], replace(GREEDY, keep_logits=True))
+    assert [seen[index] for index in range(len(PROMPTS))] == [completion.beams[0] for completion in streamed]
+    assert kept.logits.argmax(-1).tolist() == kept.beams[0]
+
+
+def test_two_runners_on_one_folder_keep_separate_state(zoo, target):
+    folder = target.build(zoo, zoo.model())[0]
+    expected = beams(zoo.original(zoo.model()), PROMPTS[:2], GREEDY)
+    with open_engine(folder) as one, open_engine(folder) as other:
+        interleaved = []
+        (completion,) = one.generate(
+            PROMPTS[:1], GREEDY, lambda *_: interleaved.extend(beams(other, PROMPTS[1:2], GREEDY))
+        )
+    assert completion.beams == expected[0]
+    assert interleaved and all(answer == expected[1] for answer in interleaved)
+
+
+def test_a_sequence_can_fill_the_engine_and_no_more(zoo, target):
+    with open_engine(target.build(zoo, zoo.model())[0]) as runner:
+        longest = Prompt(tiny.token_rows([runner.limits.max_input_len])[0])
+        room = replace(GREEDY, max_new_tokens=runner.limits.max_seq_len - longest.length, ignore_end=True)
+        assert beams(runner, [longest], room) == beams(zoo.original(zoo.model()), [longest], room)
+        for prompt, sampling, message in (
+            (longest, replace(room, max_new_tokens=room.max_new_tokens + 1), "max_seq_len"),
+            (Prompt([*longest.ids, 5]), GREEDY, "max_input_len"),
+            (Prompt([]), GREEDY, "empty"),
+            (Prompt([tiny.VOCAB]), GREEDY, "outside the vocabulary"),
+        ):
+            with pytest.raises(InputError, match=message):
+                runner.generate([prompt], sampling)
+        with pytest.raises(UnsupportedError, match="max_beam_width"):
+            runner.generate(PROMPTS, replace(GREEDY, num_beams=4))
+
+
+def test_a_moved_engine_runs_and_a_flipped_byte_is_caught(zoo, target, tmp_path):
+    folder = shutil.copytree(target.build(zoo, zoo.model())[0], tmp_path / "déplacé ici")
+    with open_engine(folder) as runner:
+        assert beams(runner, PROMPTS[:1], GREEDY) == beams(zoo.original(zoo.model()), PROMPTS[:1], GREEDY)
+    largest = max((folder / name for name in read_manifest(folder).files), key=lambda path: path.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+    with pytest.raises(ArtifactError, match=largest.name):
+        open_engine(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
+    needs(target, "runtime_lora")
+    model = zoo.model(family)
+    built, other = zoo.adapter(model), zoo.adapter(model, seed=1)
+    folder = target.build(zoo, model, adapters=(built,))[0]
+    mixed = [replace(prompt, adapter=uid) for prompt, uid in zip(PROMPTS, (0, -1, 0, -1), strict=True)]
+    for adapter, lora_dirs in ((built, ()), (other, (other,))):
+        oracle = zoo.original(model, [adapter])
+        with open_engine(folder, lora_dirs) as runner:
+            base, adapted = (runner.score(replace(TEXT, adapter=uid)) for uid in (-1, 0))
+            np.testing.assert_allclose(base, oracle.score(TEXT), atol=target.logit_tolerance)
+            np.testing.assert_allclose(adapted, oracle.score(replace(TEXT, adapter=0)), atol=target.logit_tolerance)
+            assert kl(base, adapted) > 0.05
+            assert beams(runner, mixed, GREEDY) == beams(oracle, mixed, GREEDY)
+
+
+def test_a_runtime_adapter_over_awq_equals_the_simulation(zoo, target):
+    needs(target, "runtime_lora")
+    if not target.takes.attention_sinks:
+        pytest.skip("only engines that step through our loop rescale adapters for AWQ")
+    model = zoo.model()
+    adapter = zoo.adapter(model)
+    folder, checkpoint = target.build(zoo, model, recipe_for("int4_awq"), adapters=(adapter,))
+    (rescaled,) = load_adapters(folder, read_json(model / "config.json"), [adapter])
+    with open_engine(folder) as runner:
+        assert kl(simulated_logits(checkpoint, rescaled), runner.score(replace(TEXT, adapter=0))) < target.weights_kl
+
+
+def test_a_merged_adapter_equals_unmerged_peft(zoo, target):
+    model = zoo.model()
+    adapter = zoo.adapter(model)
+    expected = zoo.original(model, [adapter]).score(replace(TEXT, adapter=0))
+    with open_engine(target.build(zoo, model, merged=(adapter,))[0]) as runner:
+        np.testing.assert_allclose(runner.score(TEXT), expected, atol=target.logit_tolerance)
+
+
+def test_a_prompt_table_equals_peft_or_is_refused(zoo, target):
+    import peft
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    torch.manual_seed(0)
+    tuned = peft.get_peft_model(zoo.original(zoo.model()).model, config).eval()
+    with torch.no_grad():
+        table, expected = tuned.get_prompt(1)[0].numpy(), tuned(input_ids=torch.tensor([TEXT.ids])).logits[0, 3:]
+    with open_engine(target.build(zoo, zoo.model())[0]) as runner:
+        if not target.takes.prompt_table:
+            with pytest.raises(UnsupportedError, match="prompt table"):
+                runner.score(replace(TEXT, virtual=table))
+            return
+        np.testing.assert_allclose(runner.score(replace(TEXT, virtual=table)), expected, atol=target.logit_tolerance)
+        tuned_answer, plain_answer = beams(runner, [replace(TEXT, virtual=table), TEXT], GREEDY)
+        assert tuned_answer[0][0] == expected[-1].argmax()
+        assert plain_answer == beams(runner, [TEXT], GREEDY)[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "chatglm"])
+def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family):
+    """With one layer a cached key depends on its own token alone, so the two must agree."""
+    needs(target, "attention_sinks")
+    model = zoo.model(family, **{"num_layers" if family == "chatglm" else "num_hidden_layers": 1})
+    oracle, (tokens,) = zoo.original(model), tiny.token_rows([64], seed=5)
+    with open_engine(target.build(zoo, model)[0]) as runner:
+        stepper, kept = runner.stepper, tokens[:16]
+        stepper.start(1)
+        stepper.extend([kept])
+        for start in range(16, 64, 3):
+            new = tokens[start : start + 3]
+            stepper.evict(4, 3)
+            kept = kept[:4] + kept[7:] + new
+            expected = oracle.score(Prompt(kept))[-3:]
+            np.testing.assert_allclose(stepper.extend_scoring(new), expected, atol=target.logit_tolerance)
+
+
+_ORIGINAL = {"original_max_position_embeddings": 32}
+ARITHMETIC = {
+    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "llama3": (
+        "llama",
+        {
+            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            | _ORIGINAL
+        },
+    ),
+    "yarn": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | _ORIGINAL}),
+    "longrope": (
+        "phi3",
+        {
+            "max_position_embeddings": 1024,
+            "partial_rotary_factor": 0.5,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4},
+        },
+    ),
+    "sliding_window": ("mistral", {"sliding_window": 9}),
+    "use_sliding_window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "attention_bias": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "hidden_act": ("llama", {"hidden_act": "gelu"}),
+    "scale_attn": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 96}),
+}
+
+
+@pytest.mark.parametrize("field", ARITHMETIC)
+def test_a_field_that_changes_the_arithmetic_is_honoured_or_refused_by_name(zoo, target, field):
+    family, changes = ARITHMETIC[field]
+    if family not in target.takes.families:
+        pytest.skip(f"{target.engine} does not take {family}")
+    model = zoo.model(family, **changes)
+    try:
+        folder = target.build(zoo, model)[0]
+    except UnsupportedError as error:
+        assert field.removeprefix("use_") in error.problem
+        return
+    oracle = zoo.original(model)
+    with open_engine(folder) as runner:
+        np.testing.assert_allclose(runner.score(TEXT), oracle.score(TEXT), atol=target.logit_tolerance)
+        assert beams(runner, PROMPTS, GREEDY) == beams(oracle, PROMPTS, GREEDY)

@@ -1,0 +1,180 @@
+"""Tiny seeded models of every family, written to disk as their makers ship them."""
+
+import io
+import json
+import random
+from functools import cache
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCAB = 384
+END = 2
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '<s>' + m.role + '\\n' + m.content + '</s>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<s>assistant\\n' }}{% endif %}"
+)
+_WORDS = "the a river stone engine builds small quiet model token of and runs over under light cold seven why north"
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": END,
+    "pad_token_id": END,
+}
+CONFIGS = {
+    "llama": _SIZES | {"tie_word_embeddings": True, "rope_theta": 5000.0},
+    "mistral": _SIZES | {"sliding_window": None, "head_dim": 32},
+    "qwen2": _SIZES | {"rope_theta": 1e6},
+    "qwen3": _SIZES | {"head_dim": 32, "tie_word_embeddings": True},
+    "phi3": _SIZES | {"original_max_position_embeddings": 256},
+    "gpt2": {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
+    | {"bos_token_id": 1, "eos_token_id": END},
+}
+CHATGLM = {
+    "model_type": "chatglm",
+    "architectures": ["ChatGLMModel"],
+    "auto_map": {"AutoModelForCausalLM": "modeling_chatglm.ChatGLMForConditionalGeneration"},
+    "num_layers": 2,
+    "hidden_size": 64,
+    "ffn_hidden_size": 128,
+    "kv_channels": 16,
+    "num_attention_heads": 4,
+    "multi_query_attention": True,
+    "multi_query_group_num": 2,
+    "padded_vocab_size": VOCAB,
+    "seq_length": 256,
+    "layernorm_epsilon": 1e-5,
+    "add_qkv_bias": True,
+    "add_bias_linear": False,
+    "rmsnorm": True,
+    "original_rope": True,
+    "eos_token_id": END,
+    "pad_token_id": 0,
+    "torch_dtype": "float32",
+}
+FAMILIES = (*CONFIGS, "chatglm")
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(_WORDS.split(), k=rng.randint(6, 14))).capitalize() + "." for _ in range(count)]
+
+
+def token_rows(lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(3, VOCAB - 32) for _ in range(length)] for length in lengths]
+
+
+def byte_level_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB - 16,
+        special_tokens=["<unk>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(sentences(200), trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=CHAT_TEMPLATE
+    )
+
+
+@cache
+def sentencepiece_model():
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*sentences(200), "你好 世界 问：答："]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=VOCAB - 24,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        character_coverage=1.0,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def random_weight(name, shape, generator):
+    """Large enough that logits are far from flat, with norms and biases that matter."""
+    noise = torch.randn(shape, generator=generator)
+    if len(shape) == 2:
+        return noise * 0.15
+    return noise * 0.1 if name.endswith("bias") else 1 + noise * 0.2
+
+
+def make_model(folder, family="llama", seed=0, dtype=torch.float32, **changes):
+    """`changes` go into the config. `family` may be any model type of transformers that takes Llama's sizes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    generator = torch.Generator().manual_seed(seed)
+    if family == "chatglm":
+        return _make_chatglm(folder, generator, CHATGLM | changes)
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(CONFIGS.get(family, _SIZES) | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        weight.data = random_weight(name, weight.shape, generator)
+    model.to(dtype).save_pretrained(folder)
+    if family in ("mistral", "phi3"):
+        (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+        settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": CHAT_TEMPLATE}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    else:
+        byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _make_chatglm(folder, generator, config):
+    hidden, ffn, vocab = config["hidden_size"], config["ffn_hidden_size"], config["padded_vocab_size"]
+    qkv = hidden + 2 * config["multi_query_group_num"] * config["kv_channels"]
+    shapes = {
+        "embedding.word_embeddings.weight": (vocab, hidden),
+        "encoder.final_layernorm.weight": (hidden,),
+        "output_layer.weight": (vocab, hidden),
+    }
+    for layer in range(config["num_layers"]):
+        for name, shape in {
+            "input_layernorm.weight": (hidden,),
+            "self_attention.query_key_value.weight": (qkv, hidden),
+            "self_attention.query_key_value.bias": (qkv,),
+            "self_attention.dense.weight": (hidden, hidden),
+            "post_attention_layernorm.weight": (hidden,),
+            "mlp.dense_h_to_4h.weight": (2 * ffn, hidden),
+            "mlp.dense_4h_to_h.weight": (hidden, ffn),
+        }.items():
+            shapes[f"encoder.layers.{layer}.{name}"] = shape
+    tensors = {f"transformer.{name}": random_weight(name, shape, generator) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    settings = {"tokenizer_class": "ChatGLMTokenizer", "added_tokens_decoder": {"0": {"content": "<|user|>"}}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def make_adapter(folder, model_folder, seed=0, **options):
+    """A real PEFT adapter whose update is far from zero. It targets every linear layer unless told otherwise."""
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options)
+    wrapped = peft.get_peft_model(model, config)
+    generator = torch.Generator().manual_seed(seed + 100)
+    for name, weight in wrapped.named_parameters():
+        if "lora_" in name and weight.dim() == 2:
+            weight.data = torch.randn(weight.shape, generator=generator) * 0.1
+    wrapped.save_pretrained(folder, save_embedding_layers=False)
+    return folder
