@@ -26,4 +26,6 @@ class EngineUnderTest:
 
 TARGETS = {
     "openvino": EngineUnderTest("openvino"),
+    # ggml looks GELU up in a 16-bit table, and its integer kernels round activations to 8 bits.
+    "llama_cpp": EngineUnderTest("llama_cpp", logit_tolerance=5e-3, weights_kl=2e-3),
 }

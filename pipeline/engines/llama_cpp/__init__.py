@@ -1,0 +1,1 @@
+"""llama.cpp: one GGUF file that stands alone, run on the CPU."""

@@ -1,0 +1,114 @@
+"""What the llama.cpp engine takes."""
+
+from typing import Literal
+
+from pipeline.config import Auto, Count, EngineOptions, Needs
+from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Target
+from pipeline.engines.llama_cpp.layout import LAYOUTS, OTHER_ENGINES, check_arithmetic
+from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.models.families import architecture
+
+BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
+_MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
+GgufType = Literal[
+    "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS",
+    "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K",
+]  # fmt: skip
+
+
+class Options(EngineOptions):
+    gguf_type: GgufType | None
+    flash_attention: bool | Auto
+    threads: Count | Auto
+
+    @property
+    def float_type(self) -> str:
+        """The ggml type of the KV cache, of adapters, and of matrices that are not quantized."""
+        return {"float32": "F32", "bfloat16": "BF16"}.get(self.dtype, "F16")
+
+    @property
+    def flash(self) -> bool:
+        return not self.strict if self.flash_attention == "auto" else self.flash_attention
+
+
+class LlamaCpp(Engine[Options]):
+    name = "llama_cpp"
+    title = "llama.cpp"
+    options = Options
+    capabilities = Capabilities(
+        families=tuple(LAYOUTS),
+        formats=("none", "int8", "int4", "int4_awq"),
+        heads=("none", "int8", "int4"),
+        # The file has a scale for every 32 columns in any case, so a larger group would save nothing.
+        group_sizes=(32, 64, 128),
+        dtypes=("float32", "float16", "bfloat16"),
+        runtime_lora=True,
+        attention_sinks=True,
+    )
+    libraries = ("llama-cpp-python", "gguf")
+    install = "make install EXTRAS=llama-cpp"
+
+    def check(self, target: Target[Options]) -> None:
+        _check_options(target)
+        arch, limits, recipe = architecture(target.model_config), target.limits, target.recipe
+        check_arithmetic(arch, target.model_config)
+        # The last token of a sequence is never fed to the model.
+        if (window := arch.smallest_window) and max(limits.max_input_len, limits.max_seq_len - 1) > window:
+            raise UnsupportedError(
+                f"config.json: sliding_window={window}, which llama.cpp ignores for {arch.family} models, is less "
+                f"than engine.max_seq_len={limits.max_seq_len}.",
+                f"Set engine.max_seq_len={window}. For longer texts: {OTHER_ENGINES}",
+            )
+        if (rows := limits.max_batch_size * limits.max_beam_width) > _MAX_SEQUENCES:
+            raise UnsupportedError(
+                f"engine.max_batch_size times engine.max_beam_width is {rows}; llama.cpp takes {_MAX_SEQUENCES}.",
+                "Lower one of them.",
+            )
+        whole = recipe.format != "none" or target.options.gguf_type
+        widths = arch.input_widths if whole else {arch.hidden} if recipe.head != "none" else set()
+        if odd := sorted(width for width in widths if width % BLOCK):
+            raise UnsupportedError(
+                f"A layer has {odd[0]} columns, and llama.cpp quantizes in blocks of {BLOCK}.",
+                f"Leave the model unquantized. To quantize it: {OTHER_ENGINES}",
+            )
+
+    def needs(self, target: Target[Options]) -> Needs:
+        """The graph has no multiply for AWQ's scales, so each must fold into the rows that make the layer's input."""
+        if target.recipe.format != "int4_awq":
+            return Needs()
+        model = target.model
+        # Under grouped-query attention one row of v feeds several columns of o. GELU lies between up and down.
+        folds = {"o": model.heads == model.kv_heads, "down": model.gated}
+        return Needs(unsmoothed=tuple(role for role, possible in folds.items() if not possible))
+
+    def portable(self, options: Options) -> bool:
+        """llama.cpp's quantizer is compiled for this processor, and its search for scales rounds accordingly."""
+        return options.gguf_type is None
+
+    def quantizes_itself(self, options: Options) -> str | None:
+        return options.gguf_type and ("int8" if options.gguf_type == "Q8_0" else "int4")
+
+    def max_engine_kl(self, target: Target[Options]) -> float:
+        if target.recipe.format != "none" or target.recipe.head != "none":
+            # The integer kernels round activations to 8 bits, at strict precision too.
+            return 0.015
+        return {"F32": STRICT_KL, "F16": 3e-4, "BF16": 3e-3}[target.options.float_type]
+
+
+def _check_options(target: Target[Options]) -> None:
+    options, recipe = target.options, target.recipe
+    if options.gguf_type and (recipe.format != "none" or recipe.head != "none"):
+        raise ConfigError(
+            f"engine.gguf_type={options.gguf_type} would round weights that quantize={recipe.format} with "
+            f"quantize.head={recipe.head} has rounded already.",
+            "Set quantize=none and quantize.head=auto, or set engine.gguf_type=null.",
+        )
+    if options.strict and (options.gguf_type or options.flash):
+        key = "gguf_type" if options.gguf_type else "flash_attention"
+        raise ConfigError(
+            f"engine.dtype=float32 is strict precision, but engine.{key} asks for a lossy shortcut.",
+            f"Leave engine.{key} at its default, or set engine.dtype=auto.",
+        )
+
+
+ENGINE = LlamaCpp()
