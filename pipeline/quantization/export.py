@@ -68,7 +68,7 @@ def export_checkpoint(job: QuantizeJob) -> None:
         sizes = describe(info.model_config)
         quantize_model(model, sizes, recipe, job.windows, job.needs.unsmoothed)
         export_model(model, sizes, recipe, job.output)
-    config = _portable(read_json(job.output / "config.json")) | {
+    config = portable_config(read_json(job.output / "config.json")) | {
         "tie_word_embeddings": model.config.tie_word_embeddings
     }
     write_json(job.output / "config.json", config)
@@ -86,7 +86,7 @@ def _working_dtype(job: QuantizeJob, stored: str, untouched: bool) -> str:
     return stored if job.device == "cuda" else "float32"
 
 
-def _portable(config: dict[str, Any]) -> dict[str, Any]:
+def portable_config(config: dict[str, Any]) -> dict[str, Any]:
     """Add the spellings of transformers 4, which ignores `rope_parameters` and would silently use a base of 10000."""
     config = {key: value for key, value in config.items() if key not in ("_name_or_path", "auto_map")}
     rope = dict(config.get("rope_parameters") or {})

@@ -1,0 +1,1 @@
+"""TensorRT-LLM, driven through a worker process under its own interpreter."""

@@ -1,0 +1,111 @@
+"""Runs `trtllm-build`, or lays out a checkpoint for the pytorch backend. Either goes into a folder of that name."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.console import working
+from pipeline.engines.building import BuildJob
+from pipeline.engines.opening import load_adapters
+from pipeline.engines.tensorrt_llm.adapters import Slots, slots_for, write_adapters
+from pipeline.engines.tensorrt_llm.client import Worker, project_root
+from pipeline.engines.tensorrt_llm.flags import build_flags, llm_arguments
+from pipeline.engines.tensorrt_llm.options import ENGINE
+from pipeline.engines.tensorrt_llm.runner import SERVE_CONFIG
+from pipeline.engines.tensorrt_llm.settings import LAYOUT, Backend, Options
+from pipeline.errors import ArtifactError
+from pipeline.files import copy_files, folder_files, read_json, write_json, write_text
+from pipeline.models.checkpoint_info import FOLDS_FILE
+from pipeline.models.families import architecture, describe
+from pipeline.models.lora import Adapter
+
+
+def build(job: BuildJob[Options]) -> dict[str, Any]:
+    options, config = job.options, job.info.model_config
+    backend: Backend = "tensorrt" if job.info.layout == LAYOUT else "pytorch"
+    adapters, slots = load_adapters(job.output, config, job.adapters), None
+    if adapters:
+        slots = slots_for(adapters, architecture(config))
+        slots = slots if options.max_lora_rank == "auto" else replace(slots, rank=options.max_lora_rank)
+    serve = (_compile if backend == "tensorrt" else _lay_out)(job, job.output / backend, adapters, slots)
+    return {
+        "backend": backend,
+        "dtype": read_json(job.checkpoint / "config.json")["dtype"],
+        "world_size": options.world_size,
+        "lora": slots and slots.plain(),
+        "serve": ["trtllm-serve", backend, "--backend", backend, "--tokenizer", ".", *serve],
+    }
+
+
+def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> list[str]:
+    """Returns the flags that `trtllm-serve` needs."""
+    options, kept = job.options, _timing_cache(job.options)
+    with Worker(options.command, strict=options.strict) as worker:
+        # The engine's config.json records these paths, so they are relative.
+        (worker.folder / "checkpoint").symlink_to(job.checkpoint.resolve())
+        flags = ["--checkpoint_dir", "checkpoint", "--output_dir", str(output.resolve())]
+        flags += ["--output_timing_cache", "new.cache"]
+        flags += build_flags(options, job.limits, describe(job.info.model_config).family)
+        if kept and kept.exists():
+            shutil.copyfile(kept, worker.folder / "kept.cache")
+            flags += ["--input_timing_cache", "kept.cache"]
+        if slots:
+            folders = write_adapters(adapters, architecture(job.info.model_config), slots, worker.folder / "lora")
+            flags += ["--lora_plugin", options.lora_plugin, "--max_lora_rank", str(slots.rank)]
+            flags += ["--lora_dir", *(f"lora/{folder.name}" for folder in folders)]
+            flags += ["--lora_target_modules", *slots.modules("tensorrt")]
+        with working("Running trtllm-build"):
+            worker.start("build", {"flags": flags})
+        if kept and (worker.folder / "new.cache").exists():
+            write_text(kept.parent / ".gitignore", "*\n")
+            shutil.copyfile(worker.folder / "new.cache", partial := kept.with_suffix(f".{os.getpid()}"))
+            partial.replace(kept)
+    _check_engine(job, output)
+    limits = job.limits
+    sizes = {"max_batch_size": limits.max_batch_size, "max_seq_len": limits.max_seq_len}
+    sizes |= {"max_num_tokens": read_json(output / "config.json")["build_config"]["max_num_tokens"]}
+    sizes |= {"tp_size": options.tensor_parallel, "pp_size": options.pipeline_parallel}
+    return [word for name, size in sizes.items() for word in (f"--{name}", str(size))]
+
+
+def _timing_cache(options: Options) -> Path | None:
+    """Timings hold for one TensorRT on one kind of GPU."""
+    if options.timing_cache is None:
+        return None
+    key = json.dumps([ENGINE.toolchain(options), ENGINE.hardware(options)], sort_keys=True)
+    return project_root() / options.timing_cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.cache"
+
+
+def _check_engine(job: BuildJob[Options], output: Path) -> None:
+    """`trtllm-build` can lose a rank's engine and still succeed, and lowers limits with only a warning."""
+    remedy = "See artifacts/logs/tensorrt_llm-build.log for its reason."
+    for name in ("config.json", *(f"rank{rank}.engine" for rank in range(job.options.world_size))):
+        if not (output / name).is_file():
+            raise ArtifactError(f"trtllm-build wrote no {name}.", remedy)
+    built = read_json(output / "config.json")["build_config"]
+    for name, asked in job.limits.plain().items():
+        if built[name] < asked:
+            raise ArtifactError(f"trtllm-build lowered {name} from {asked} to {built[name]}.", remedy)
+
+
+def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> list[str]:
+    """Returns the flags that `trtllm-serve` needs."""
+    # The loader takes every safetensors file in the folder for weights.
+    copy_files(job.checkpoint, [name for name in folder_files(job.checkpoint) if name != FOLDS_FILE], output)
+    job.tokenizer.write(output)
+    model, lora = architecture(job.info.model_config), None
+    if model.family == "phi3":
+        # Its Phi-3 reads this field, which the makers' config.json has and transformers' class does not.
+        write_json(output / "config.json", {"attention_bias": False} | read_json(output / "config.json"))
+    if slots:
+        write_adapters(adapters, model, slots, output / "lora")
+        lora = slots.lora_config(model, len(adapters))
+    arguments = llm_arguments(job.options, job.limits, job.info.recipe, lora)
+    write_text(job.output / SERVE_CONFIG, yaml.safe_dump(arguments))
+    return ["--extra_llm_api_options", SERVE_CONFIG]

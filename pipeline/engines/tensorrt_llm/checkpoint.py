@@ -1,0 +1,134 @@
+"""A TensorRT-LLM checkpoint, made by its own converter or quantizer."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from pipeline.config import Needs, Recipe
+from pipeline.console import working
+from pipeline.engines.tensorrt_llm.client import Worker
+from pipeline.errors import ArtifactError, InputError, UnsupportedError
+from pipeline.files import copy_files, read_json, write_json, write_text
+from pipeline.models.families import describe
+from pipeline.quantization import export
+from pipeline.quantization.export import QuantizeJob
+from pipeline.sources.repository import local_weight_files
+
+_LOADERS = {
+    "llama": "LLaMAForCausalLM",
+    "mistral": "LLaMAForCausalLM",
+    "qwen2": "QWenForCausalLM",
+    "qwen3": "QWenForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "gpt2": "GPTForCausalLM",
+    "chatglm": "ChatGLMForCausalLM",
+    "chatglm1": "ChatGLMForCausalLM",
+}
+_ALGORITHMS = {"none": None, "int8": "W8A16", "int4": "W4A16"}
+_QFORMATS = {"none": "full_prec", "int8": "int8_wo", "int4": "int4_wo"}
+
+
+def export_checkpoint(job: QuantizeJob) -> None:
+    info, settings = job.info(), job.needs.settings
+    sizes = describe(info.model_config)
+    ways, stages = settings["tensor_parallel"], settings["pipeline_parallel"]
+    common = {"dtype": job.needs.dtype}
+    with Worker(settings["command"]) as worker:
+        # Its loaders choose a model by words in the path ("mpt", "vila", "chatglm2"), so it is only given this name.
+        name = _chatglm_version(job, sizes.family) or "model"
+        _write_view(job, worker.folder / name, worker.folder / "merged", remote_code=name != "model")
+        # The converter for Phi-3 does not round weights.
+        if job.recipe.calibrated or (sizes.family == "phi3" and job.recipe.format != "none"):
+            _write_calibration(job, worker.folder / name, worker.folder / "calibration", sizes.vocab)
+            task = "quantize"
+            arguments = _quantizer_arguments(job) | {"model_dir": name, "tp_size": ways, "pp_size": stages}
+        else:
+            task = "convert"
+            arguments = {
+                "loader": _LOADERS[sizes.family],
+                "model": name,
+                "output": str(job.output.resolve()),
+                "algorithm": _ALGORITHMS[job.recipe.format],
+                "sizes": {"world_size": ways * stages, "tp_size": ways, "pp_size": stages},
+                "more": {} if name == "model" else {"chatglm_version": name},
+            }
+        with working(f"Making a TensorRT-LLM checkpoint ({job.recipe.format})"):
+            worker.start(task, arguments | common)
+    for file in ("config.json", *(f"rank{rank}.safetensors" for rank in range(ways * stages))):
+        if not (job.output / file).is_file():
+            raise ArtifactError(f"TensorRT-LLM wrote no {file}.", "See artifacts/logs/ for its reason.")
+    job.tokenizer.write(job.output)
+    # Its int4 has one scale for each row.
+    replace(info, recipe=replace(job.recipe, group_size=None) if job.recipe.format == "int4" else job.recipe).write(
+        job.output
+    )
+
+
+def _chatglm_version(job: QuantizeJob, family: str) -> str | None:
+    if family != "chatglm":
+        return "chatglm" if family == "chatglm1" else None
+    return "chatglm2" if job.tokenizer.backend.token_to_id("<|user|>") is None else "chatglm3"
+
+
+def _write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool) -> None:
+    """The model as its loaders may see it. They run any code that they find, so only ChatGLM, with consent, has any.
+
+    Where transformers has a class it is used even with consent: Phi-3's own code is broken from transformers 4.49.
+    """
+    source = job.model
+    if job.merged_adapters:
+        scratch.mkdir()
+        plain = replace(job, output=scratch, recipe=Recipe(format="none"), needs=Needs(), device="cpu")
+        export.export_checkpoint(plain)
+        source = scratch
+    given = read_json(source / "config.json")
+    config = export.portable_config(given | {"dtype": given.get("dtype") or given.get("torch_dtype") or "float32"})
+    view.mkdir()
+    for name in local_weight_files(source):
+        (view / name).symlink_to((source / name).resolve())
+    if remote_code:
+        if not job.trust_remote_code:
+            raise UnsupportedError("TensorRT-LLM needs ChatGLM's own code.", "Set model.trust_remote_code=true.")
+        code = [path.name for path in source.glob("*.py")]
+        if not code or "auto_map" not in given:
+            raise InputError(f"{job.model} lacks ChatGLM's own code.", "Use the files as the makers ship them.")
+        copy_files(source, code, view)
+        # "owner/name--module.Class" would fetch the code from the hub, at whatever commit is newest.
+        config["auto_map"] = {kind: target.rpartition("--")[2] for kind, target in given["auto_map"].items()}
+    write_json(view / "config.json", config)
+
+
+def _write_calibration(job: QuantizeJob, view: Path, dataset: Path, vocab: int) -> None:
+    """The quantizer reads text. So the text is our token ids in decimal, and the view's tokenizer reads them back.
+
+    That keeps the windows exact, and spares ChatGLM's tokenizer code, which fails under transformers 4.57.
+    """
+    backend = Tokenizer(models.WordLevel({str(token): token for token in range(vocab)}, unk_token="0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    # A token outside the vocabulary: as a special token, "0" would be cut out of "10". Nothing is ever padded.
+    backend.add_special_tokens(["<pad>"])
+    write_text(view / "tokenizer.json", backend.to_str())
+    write_json(view / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"})
+    lines = (json.dumps({"text": " ".join(map(str, window))}) + "\n" for window in job.windows)
+    write_text(dataset / "train.jsonl", "".join(lines))
+
+
+def _quantizer_arguments(job: QuantizeJob) -> dict[str, Any]:
+    recipe, length = job.recipe, max(map(len, job.windows), default=1)
+    return {
+        "output_dir": str(job.output.resolve()),
+        "device": "cuda",
+        "qformat": _QFORMATS.get(recipe.format, recipe.format),
+        "kv_cache_dtype": None if recipe.kv_cache == "none" else recipe.kv_cache,
+        "awq_block_size": recipe.group_size or 128,
+        "calib_dataset": "calibration",
+        "calib_size": len(job.windows),
+        "calib_max_seq_length": length,
+        "tokenizer_max_seq_length": length,
+        "batch_size": 1,
+        "cp_size": 1,
+        "seed": 0,
+    }

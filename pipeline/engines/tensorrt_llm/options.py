@@ -1,0 +1,120 @@
+"""What the TensorRT-LLM engine takes."""
+
+import os
+from dataclasses import replace
+
+from pipeline.config import Needs
+from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Lack, Target
+from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, find_install
+from pipeline.engines.tensorrt_llm.refusals import check_target
+from pipeline.engines.tensorrt_llm.settings import LAYOUT, Options
+from pipeline.models.families import FAMILIES
+
+_WAY_OUT = "Or use engine=aoti, which needs only PyTorch."
+_OLDEST_SM = 80
+
+
+class TensorRtLlm(Engine[Options]):
+    name = "tensorrt_llm"
+    title = "TensorRT-LLM"
+    options = Options
+    capabilities = Capabilities(
+        families=(*FAMILIES, "chatglm1"),
+        formats=("none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"),
+        kv_caches=("none", "fp8"),
+        group_sizes=(128, 64),
+        dtypes=("float32", "float16", "bfloat16"),
+        runtime_lora=True,
+        prompt_table=True,
+    )
+    libraries = ()  # they belong to another interpreter; see `toolchain`
+    install = INSTALL
+
+    def takes(self, options: Options) -> Capabilities:
+        if backend_of(options) == "tensorrt":
+            return replace(self.capabilities, prompt_table=options.max_prompt_embedding_table_size > 0)
+        return replace(
+            self.capabilities,
+            families=("llama", "mistral", "qwen2", "qwen3", "phi3"),
+            formats=("none", "int4_awq", "fp8", "w4a8_awq", "nvfp4"),
+            dtypes=("float16", "bfloat16"),
+            prompt_table=False,
+        )
+
+    def lacks(self, options: Options) -> list[Lack]:
+        found = find_install(options)
+        if found.absence:
+            remedy = f"Run `{INSTALL}` on a GPU host, or point engine.command at an install. {_WAY_OUT}"
+            return [Lack(f"TensorRT-LLM is not installed: {found.absence}", remedy)]
+        backend, ranks, gpus, lacks = backend_of(options), options.world_size, found.gpus, []
+        if backend not in found.backends:
+            lacks += [
+                Lack(
+                    f"TensorRT-LLM {found.version} has no {backend} backend that Enginesmith can use.",
+                    f"Set engine.backend={found.backends[0]}, or run `{INSTALL}` for 1.2, which has both.",
+                )
+            ]
+        elif backend == "tensorrt":
+            if "trtllm-build" not in found.programs:
+                lacks += [Lack("TensorRT-LLM's trtllm-build is not on its PATH.", f"Run `{INSTALL}` again.")]
+            if ranks > 1 and options.mpirun[0] not in found.programs:
+                lacks += [Lack(f"{ranks} ranks need {options.mpirun[0]}.", "Run `apt-get install openmpi-bin`.")]
+        if not gpus:
+            lacks += [Lack("TensorRT-LLM sees no NVIDIA GPU.", f"Check `nvidia-smi`. {_WAY_OUT}")]
+        elif gpus[0].sm < _OLDEST_SM:
+            lacks += [Lack(f"TensorRT-LLM needs SM {_OLDEST_SM}; the {gpus[0].name} is SM {gpus[0].sm}.", _WAY_OUT)]
+        elif len(gpus) < ranks:
+            lacks += [
+                Lack(
+                    f"The engine's world size is {ranks}, but TensorRT-LLM sees {len(gpus)} GPU(s).",
+                    "Lower engine.tensor_parallel or engine.pipeline_parallel, or check CUDA_VISIBLE_DEVICES.",
+                )
+            ]
+        if (started := os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) != "1":
+            lacks += [
+                Lack(
+                    f"Enginesmith was started under mpirun, with a world size of {started}.",
+                    f"Start it once, without mpirun: it starts the engine's {ranks} rank(s) itself.",
+                )
+            ]
+        return lacks
+
+    def check(self, target: Target[Options]) -> None:
+        check_target(target, backend_of(target.options), next(iter(find_install(target.options).gpus), None))
+
+    def needs(self, target: Target[Options]) -> Needs:
+        options = target.options
+        dtype = options.dtype_for(target.model_config)
+        if backend_of(options) == "pytorch":
+            # This backend computes in whatever type the checkpoint's config names.
+            return Needs(dtype=dtype)
+        settings = {
+            "command": list(options.command),
+            "tensor_parallel": options.tensor_parallel,
+            "pipeline_parallel": options.pipeline_parallel,
+            "toolchain": self.toolchain(options),
+            "hardware": self.hardware(options),
+        }
+        return Needs(layout=LAYOUT, dtype=dtype, settings=settings)
+
+    def device(self, options: Options) -> str:
+        return "cuda"
+
+    def gpus(self, options: Options) -> int:
+        return options.world_size
+
+    def toolchain(self, options: Options) -> dict[str, str]:
+        return dict(find_install(options).versions)
+
+    def hardware(self, options: Options) -> dict[str, str]:
+        gpus = find_install(options).gpus
+        return {"device": "cuda"} | ({"name": gpus[0].name, "sm": str(gpus[0].sm)} if gpus else {})
+
+    def max_engine_kl(self, target: Target[Options]) -> float:
+        """Estimates, not measurements: 16-bit kernels, and their rounding of activations."""
+        if target.options.strict:
+            return STRICT_KL
+        return 0.05 if target.recipe.calibrated else 0.01
+
+
+ENGINE = TensorRtLlm()

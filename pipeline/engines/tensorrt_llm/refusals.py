@@ -1,0 +1,262 @@
+"""What TensorRT-LLM would fail on only after a long build, get wrong, or accept and then ignore."""
+
+from pipeline.engines.base import Target
+from pipeline.engines.tensorrt_llm.flags import check_pass_through
+from pipeline.engines.tensorrt_llm.settings import Backend, Options
+from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.machine import Gpu
+from pipeline.models.architecture import Architecture
+
+# Settings that one backend reads, and the value that asks nothing of the other.
+_OWN_SETTINGS: dict[Backend, dict[str, object]] = {
+    "tensorrt": {
+        **dict.fromkeys(("gemm_plugin", "gpt_attention_plugin", "lora_plugin", "context_fmha"), "auto"),
+        **dict.fromkeys(("paged_kv_cache", "remove_input_padding", "context_logits"), True),
+        "max_prompt_embedding_table_size": 0,
+        "build_flags": {},
+    },
+    "pytorch": {"llm_args": {}},
+}
+_FORMATS_OF_FAMILY = {
+    ("tensorrt", "phi3"): ("none", "int8", "int8_sq", "fp8"),
+    ("tensorrt", "gpt2"): ("none", "int8", "int4", "int8_sq", "fp8"),
+    ("tensorrt", "chatglm"): ("none", "int8", "int4", "int4_awq", "int8_sq", "fp8"),
+    ("tensorrt", "chatglm1"): ("none", "int8", "int4"),
+    # Its loader cuts the fused projections by rows, which packed integers do not survive.
+    ("pytorch", "phi3"): ("none", "fp8", "nvfp4"),
+}
+_ROPE_SCALINGS = {
+    "llama": ("linear", "dynamic", "llama3"),
+    "mistral": ("linear", "dynamic"),
+    "phi3": ("longrope",),
+}
+_LORA_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+_LORA_FORMATS = ("none", "int8", "int4", "fp8")
+_AWQ_SAMPLES = 32
+
+
+def check_target(target: Target[Options], backend: Backend, gpu: Gpu | None) -> None:
+    _check_settings(target, backend)
+    _check_arithmetic(target)
+    _check_format(target, backend)
+    _check_parallelism(target, backend)
+    _check_adapters(target)
+    if backend == "tensorrt":
+        _check_builder(target)
+        _check_quantizer(target)
+    if gpu:
+        _check_gpu(target, backend, gpu)
+
+
+def _check_settings(target: Target[Options], backend: Backend) -> None:
+    options, limits = target.options, target.limits
+    other: Backend = "pytorch" if backend == "tensorrt" else "tensorrt"
+    for name, neutral in _OWN_SETTINGS[other].items():
+        if getattr(options, name) != neutral:
+            raise ConfigError(
+                f"engine.{name}={getattr(options, name)} would be ignored by the {backend} backend.",
+                f"Set engine.{name}={str(neutral).lower()}, or engine.backend={other}.",
+            )
+    check_pass_through(options)
+    if limits.max_input_len >= limits.max_seq_len:
+        raise ConfigError(
+            f"engine.max_input_len={limits.max_input_len} leaves no room for an answer in {limits.max_seq_len} tokens.",
+            "Set engine.max_input_len=auto.",
+        )
+    needed = max(limits.max_input_len, limits.max_batch_size * limits.max_beam_width)
+    if options.tokens_per_step(limits) < needed:
+        raise ConfigError(
+            f"engine.max_num_tokens={options.tokens_per_step(limits)} cannot hold the longest prompt, or a full batch.",
+            f"Set it to {needed} or more.",
+        )
+
+
+def _check_arithmetic(target: Target[Options]) -> None:
+    model, config = target.model, target.model_config
+
+    def refuse(what: str, remedy: str = "Use engine=aoti.") -> UnsupportedError:
+        return UnsupportedError(f"config.json: {what} is not built for {model.family} models on TensorRT-LLM.", remedy)
+
+    # The last token of a sequence is never fed to the model.
+    if (window := model.smallest_window) and window < target.limits.max_seq_len - 1:
+        raise refuse(f"sliding_window={window}", f"Set engine.max_seq_len={window + 1}, where it changes nothing.")
+    if not isinstance(model, Architecture):
+        return
+    if model.rope and model.rope.kind not in ("default", *_ROPE_SCALINGS.get(model.family, ())):
+        raise refuse(f"{model.rope.kind} RoPE scaling")
+    if model.rope and model.family != "chatglm" and model.rope.dims != model.head_dim:
+        raise refuse(f"partial_rotary_factor with {model.rope.kind} RoPE")
+    if model.activation != ("silu" if model.gated else "gelu_tanh"):
+        raise refuse(f"{'hidden_act' if model.gated else 'activation_function'}={model.activation}")
+    if set(model.attention_scales) != {model.head_dim**-0.5}:
+        raise refuse("a change to scale_attn_weights or scale_attn_by_inverse_layer_idx")
+    if biases := [key for key in ("attention_bias", "mlp_bias") if config.get(key) and model.family != "chatglm"]:
+        raise refuse(" with ".join(biases))
+    if model.family in ("phi3", "qwen2", "chatglm") and model.heads * model.head_dim != model.hidden:
+        raise refuse(f"head_dim={model.head_dim}")
+
+
+def _check_format(target: Target[Options], backend: Backend) -> None:
+    recipe, family = target.recipe, target.model.family
+    if recipe.format not in (formats := _FORMATS_OF_FAMILY.get((backend, family), (recipe.format,))):
+        raise UnsupportedError(
+            f"The {backend} backend does not take quantize={recipe.format} for {family} models.",
+            f"Choose one of {', '.join(formats)}.",
+        )
+    if recipe.kv_cache != "none" and (family == "chatglm1" or (backend, recipe.format) == ("pytorch", "none")):
+        raise UnsupportedError(
+            f"The {backend} backend does not take quantize.kv_cache=fp8 with quantize={recipe.format} for {family}.",
+            "Set quantize.kv_cache=none.",
+        )
+    if target.options.strict and (recipe.format != "none" or recipe.kv_cache != "none"):
+        raise UnsupportedError(
+            "TensorRT-LLM's quantized kernels take 16-bit activations, not engine.dtype=float32.",
+            "Set engine.dtype=auto, or quantize=none.",
+        )
+    if recipe.format == "w4a8_awq" and recipe.group_size != 128:
+        raise UnsupportedError(
+            f"quantize=w4a8_awq has kernels for groups of 128 only, not {recipe.group_size}.",
+            "Set quantize.group_size=128, or quantize=int4_awq.",
+        )
+
+
+def _check_parallelism(target: Target[Options], backend: Backend) -> None:
+    options, model, recipe = target.options, target.model, target.recipe
+    ways, stages = options.tensor_parallel, options.pipeline_parallel
+    # Phi-3's converter gives one rank the whole gate and another the whole up projection. Neither family has stages.
+    if backend == "tensorrt" and model.family == "phi3" and options.world_size > 1:
+        raise UnsupportedError(
+            "The tensorrt backend cannot split Phi-3 by engine.tensor_parallel or engine.pipeline_parallel.",
+            "Set both to 1, or engine.backend=pytorch.",
+        )
+    if model.family.startswith("chatglm") and stages > 1:
+        raise UnsupportedError("ChatGLM cannot be split by engine.pipeline_parallel.", "Use engine.tensor_parallel.")
+    shared = ways % model.kv_heads == 0 and not (model.family == "chatglm" and recipe.calibrated)
+    sizes = {"attention heads": model.heads, "MLP columns": model.ffn, "KV heads": ways if shared else model.kv_heads}
+    for what, size in sizes.items():
+        if size % ways:
+            raise UnsupportedError(
+                f"engine.tensor_parallel={ways} does not divide the model's {size} {what}.", "Choose one that does."
+            )
+    if model.layers % stages:
+        raise UnsupportedError(
+            f"engine.pipeline_parallel={stages} does not divide the model's {model.layers} layers.",
+            "Choose one that does.",
+        )
+    group = recipe.group_size if recipe.format.endswith("awq") else 16 if recipe.format == "nvfp4" else None
+    for width in (model.hidden, model.heads * model.head_dim // ways, model.ffn // ways):
+        if group and width % group:
+            raise UnsupportedError(
+                f"At engine.tensor_parallel={ways} a layer has {width} columns on each GPU, "
+                f"which groups of {group} do not divide.",
+                "Lower quantize.group_size (64 is the least) or engine.tensor_parallel, or choose quantize=fp8.",
+            )
+    if counts := {"-n", "-np", "--n", "--np", "-c"} & {word.partition("=")[0] for word in options.mpirun}:
+        raise ConfigError(
+            f"engine.mpirun sets a world size with {min(counts)}, but it must be the engine's: {options.world_size}.",
+            "Leave it out; it follows from engine.tensor_parallel and engine.pipeline_parallel.",
+        )
+
+
+def _check_adapters(target: Target[Options]) -> None:
+    options, family, name = target.options, target.model.family, target.recipe.format
+    if family.startswith("chatglm") and target.config.lora.sources:
+        raise UnsupportedError("TensorRT-LLM takes no adapter for ChatGLM.", "Merge it with the makers' code first.")
+    if not target.runtime_adapters:
+        for key in ("max_lora_rank", "lora_plugin"):
+            if getattr(options, key) not in ("auto", "disable"):
+                raise ConfigError(
+                    f"engine.{key} would be ignored without run-time adapters.", "Set it to auto, or set lora.sources."
+                )
+        return
+    if family not in _LORA_FAMILIES or name not in _LORA_FORMATS:
+        raise UnsupportedError(
+            f"TensorRT-LLM cannot apply an adapter at run time to {family} with quantize={name}.",
+            f"Set lora.mode=merged. Run-time adapters take {', '.join(_LORA_FAMILIES)} in {', '.join(_LORA_FORMATS)}.",
+        )
+    if options.lora_plugin == "disable":
+        raise ConfigError("engine.lora_plugin=disable would drop the adapters.", "Set it to auto, or lora.mode=merged.")
+    if options.llm_args.get("cuda_graph_config") is not None:
+        raise ConfigError("engine.llm_args.cuda_graph_config cannot be combined with adapters.", "Leave it out.")
+    rank = max(max([given["r"], *(given.get("rank_pattern") or {}).values()]) for given in target.runtime_adapters)
+    if options.max_lora_rank != "auto" and options.max_lora_rank < rank:
+        raise ConfigError(
+            f"engine.max_lora_rank={options.max_lora_rank}, but an adapter has {rank}.", "Set it to auto."
+        )
+
+
+def _check_builder(target: Target[Options]) -> None:
+    options, family, limits = target.options, target.model.family, target.limits
+    required = {
+        "paged_kv_cache=true": options.paged_kv_cache,
+        "remove_input_padding=true": options.remove_input_padding,
+        "gpt_attention_plugin=auto": options.gpt_attention_plugin != "disable",
+    }
+    if missing := next((setting for setting, met in required.items() if not met), None):
+        raise UnsupportedError(
+            f"trtllm-build would make an engine without {missing.partition('=')[0]}, but ModelRunnerCpp loads none.",
+            f"Set engine.{missing}.",
+        )
+    dtype = options.dtype_for(target.model_config)
+    for name in ("gemm_plugin", "gpt_attention_plugin", "lora_plugin"):
+        if getattr(options, name) not in ("auto", "disable", dtype, target.recipe.format):
+            raise ConfigError(
+                f"engine.{name}={getattr(options, name)} does not suit {dtype} with quantize={target.recipe.format}.",
+                "Set it to auto.",
+            )
+    if options.context_fmha is True and (options.strict or family == "chatglm1"):
+        raise UnsupportedError(
+            "engine.context_fmha=true works neither in float32 nor for ChatGLM-6B.", "Set engine.context_fmha=auto."
+        )
+    if not options.context_logits and target.config.reference.enabled:
+        raise ConfigError(
+            "Fidelity cannot be measured with engine.context_logits=false.",
+            "Set it to true, or set reference.enabled=false.",
+        )
+    if 0 < options.max_prompt_embedding_table_size < limits.max_batch_size:
+        raise ConfigError(
+            f"engine.max_prompt_embedding_table_size is shared among {limits.max_batch_size} prompts, and leaves each "
+            "no token.",
+            "Set it to engine.max_batch_size times the virtual tokens of one prompt.",
+        )
+
+
+def _check_quantizer(target: Target[Options]) -> None:
+    recipe, settings = target.recipe, target.config.quantize
+    if target.model.family.startswith("chatglm") and not target.config.model.trust_remote_code:
+        raise UnsupportedError(
+            "TensorRT-LLM reads ChatGLM through the makers' code, and model.trust_remote_code is off.",
+            "Set it to true and pin model.revision. ChatGLM2 and 3 need no such code with engine=aoti.",
+        )
+    ignored = {
+        "quantize.exclude": (recipe.exclude, "Leave it empty, or set engine.backend=pytorch."),
+        "quantize.device=cpu": (recipe.calibrated and settings.device == "cpu", "Set it to auto: it needs a GPU."),
+        "quantize.group_size": (
+            recipe.format == "int4" and settings.group_size != "auto",
+            "Its int4 has one scale for each row. For groups, set quantize=int4_awq.",
+        ),
+        f"quantize.calib.size={settings.calib.size}": (
+            recipe.format.endswith("awq") and settings.calib.size > _AWQ_SAMPLES,
+            f"Its AWQ reads {_AWQ_SAMPLES} samples at most; ask for no more.",
+        ),
+    }
+    for setting, (asked, remedy) in ignored.items():
+        if asked:
+            raise UnsupportedError(f"TensorRT-LLM's quantizer would ignore {setting}.", remedy)
+
+
+def _check_gpu(target: Target[Options], backend: Backend, gpu: Gpu) -> None:
+    name = target.recipe.format
+    needs = {
+        "fp8": (gpu.sm >= 89, "89 or later"),
+        "w4a8_awq": (gpu.sm in (89, 90), "89 or 90"),
+        "nvfp4": (gpu.sm >= 100, "100 or later"),
+    }
+    if backend == "tensorrt":
+        needs |= dict.fromkeys(("int8", "int4", "int8_sq"), (not 100 <= gpu.sm < 120, "below 100, or 120"))
+    met, wanted = needs.get(name, (True, ""))
+    if not met:
+        raise UnsupportedError(
+            f"quantize={name} needs SM {wanted} on TensorRT-LLM, but the {gpu.name} is SM {gpu.sm}.",
+            f"Set quantize={'fp8' if gpu.sm >= 89 else 'int4_awq'} or quantize=none.",
+        )

@@ -1,0 +1,3 @@
+from tensorrt_llm._standin import record_type
+
+LoRARequest = record_type("LoRARequest")
