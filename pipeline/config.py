@@ -148,7 +148,15 @@ class GoldenSettings(Record):
     length_penalty: float
     repetition_penalty: Positive
     seed: Natural
+
+
+class GoldenSection(GoldenSettings):
+    """`golden` in the config. The conversation is kept apart, since the reference does not depend on it."""
+
     conversation: ConversationSettings
+
+    def arrays(self) -> GoldenSettings:
+        return GoldenSettings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(GoldenSettings)})
 
 
 class BenchmarkSettings(Record):
@@ -174,7 +182,7 @@ class Config(Record):
     engine: dict[str, Any]  # parsed by the engine that it names
     lora: LoraSettings
     reference: ReferenceSettings
-    golden: GoldenSettings
+    golden: GoldenSection
     evaluate: CorpusSettings
     benchmark: BenchmarkSettings
     gate: GateSettings

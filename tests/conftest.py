@@ -1,4 +1,8 @@
 import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 from pipeline.console import quiet_libraries
 
@@ -19,3 +23,31 @@ def zoo(tmp_path_factory):
     from tests.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    """The socket of a `warm_python.py` server."""
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short
+        address = f"{folder}/socket"
+        command = [sys.executable, Path(__file__).with_name("warm_python.py"), "serve", address]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            server.stdout.readline()
+            yield address
+
+
+@pytest.fixture(scope="session")
+def built_project(tmp_path_factory, zoo, warm_python):
+    """A Git and DVC project around a tiny Llama, with its default INT8 OpenVINO build committed. Read-only."""
+    from tests.project import Project
+
+    project = Project.create(tmp_path_factory.mktemp("built") / "project", zoo.model(), warm_python)
+    project.first_run = project.repro()
+    project.commit()
+    return project
+
+
+@pytest.fixture
+def project(built_project, tmp_path):
+    """A copy of `built_project` with its cache, to change freely. Its path has a blank and a non-ASCII letter."""
+    return built_project.copy(tmp_path / "my projéct")

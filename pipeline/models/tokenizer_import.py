@@ -10,6 +10,7 @@ from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json
 from pipeline.models.templates import TEMPLATES
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.specs import TokenizerSettings
 
 # The makers call two of these `sop` and `eop`. Without the brackets they would be cut out of "philosophy".
 _CHATGLM_SPECIAL = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
@@ -43,6 +44,11 @@ def import_tokenizer(folder: Path, *, trust_remote_code: bool = False, vocab_fil
     template = loaded.chat_template
     backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     return Tokenizer(backend, special, template.get("default") if isinstance(template, dict) else template)
+
+
+def configured_tokenizer(folder: Path, settings: TokenizerSettings) -> Tokenizer:
+    tokenizer = import_tokenizer(folder, trust_remote_code=settings.trust_remote_code)
+    return tokenizer.with_template(settings.prompt_template)
 
 
 def end_ids(folder: Path, tokenizer: Tokenizer, extra: tuple[int, ...] = ()) -> tuple[int, ...]:

@@ -157,7 +157,7 @@ class DecoderGraph:
         return ops.concat([turned, _channels(x, rope.dims, _END)], -1) if partial else turned
 
     def _attention_mask(self, window: int | None) -> Node:
-        """[batch, 1, new, total], to be added to the scores. Padding is on the left, so slots differ as positions do."""
+        """[batch, 1, new, total], added to the scores. Padding is on the left, so slots differ as positions do."""
         total, new = (ops.gather(ops.shape_of(node), ints(1), ints(0)) for node in (self.mask, self.ids))
         keys = ops.range(ints(0), total, ints(1), "i64")
         queries = ops.range(ops.subtract(total, new), total, ints(1), "i64")

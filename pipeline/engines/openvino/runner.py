@@ -103,7 +103,7 @@ class OpenVinoStepper(Stepper):
             for role in ("qkv", "o", "up", "down", *["gate"] * arch.gated):
                 if f"lora.{layer_index}.{role}.a" not in inputs and adapter.delta(arch, role, layer_index):
                     raise UnsupportedError(
-                        f"The adapter changes {arch.pieces(role, layer_index)[0][0]}, which no adapter of the build did.",
+                        f"The adapter changes {arch.pieces(role, layer_index)[0][0]}, which no built adapter did.",
                         "Add it to lora.sources and rebuild.",
                     )
         return inputs

@@ -1,0 +1,109 @@
+# `configure` writes each stage's whole cache key to artifacts/specs/; a stage depends on that and on its inputs.
+# Commands find .venv by themselves, so nothing needs activating, not even for a --temp experiment.
+params:
+  - params.yaml
+
+stages:
+  configure:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage configure
+    always_changed: true
+    deps:
+      - conf
+    outs:
+      - artifacts/specs: {cache: false, persist: true}
+
+  download:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage download
+    deps:
+      - artifacts/specs/download.json
+    outs:
+      - artifacts/model: {push: false}
+
+  adapters:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage adapters
+    deps:
+      - artifacts/specs/adapters.json
+    outs:
+      - artifacts/adapters
+
+  quantize:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage quantize
+    deps:
+      - artifacts/specs/quantize.json
+      - artifacts/model
+      - artifacts/adapters/merged
+    outs:
+      - artifacts/checkpoint
+
+  reference:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage reference
+    deps:
+      - artifacts/specs/reference.json
+      - artifacts/model
+      - artifacts/adapters
+    outs:
+      - artifacts/reference
+
+  build:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage build
+    deps:
+      - artifacts/specs/build.json
+      - artifacts/checkpoint
+      - artifacts/adapters
+    outs:
+      - artifacts/engine
+
+  golden:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage golden
+    deps:
+      - artifacts/specs/golden.json
+      - artifacts/engine
+    outs:
+      - artifacts/golden
+
+  evaluate:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage evaluate
+    deps:
+      - artifacts/specs/evaluate.json
+      - artifacts/adapters
+      - artifacts/checkpoint
+      - artifacts/engine
+      - artifacts/golden
+      - artifacts/reference
+    metrics:
+      - artifacts/metrics/quality.json: {cache: false}
+    plots:
+      - artifacts/plots/kl.json: {cache: false, x: percentile, y: kl}
+      - artifacts/plots/layers.json: {cache: false, template: bar_horizontal_sorted, x: kl, y: layer}
+
+  benchmark:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage benchmark
+    deps:
+      - artifacts/specs/benchmark.json
+      - artifacts/engine
+      - artifacts/model
+    metrics:
+      - artifacts/metrics/speed.json: {cache: false}
+
+  report:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage report
+    deps:
+      - artifacts/specs/report.json
+      - artifacts/engine
+      - artifacts/golden
+      - artifacts/reference
+      - artifacts/metrics/quality.json
+      - artifacts/metrics/speed.json
+      - artifacts/plots/kl.json
+      - artifacts/plots/layers.json
+    outs:
+      - artifacts/report
+    metrics:
+      - artifacts/metrics/verdict.json: {cache: false}
+
+  gate:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage gate
+    always_changed: true
+    deps:
+      - artifacts/metrics/verdict.json
+      - artifacts/report

@@ -1,0 +1,51 @@
+"""The `enginesmith` command. It imports only the subcommand that is asked for."""
+
+import argparse
+import errno
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from pipeline.console import quiet_libraries, show_log
+from pipeline.errors import EnginesmithError
+
+# Each is a module here with `add_arguments(parser)` and `run(arguments) -> int | None`.
+COMMANDS = {
+    "doctor": "show what this machine can build, and how to mend each lack",
+    "generate": "run an engine, or the original model, on prompts",
+    "chat": "hold an endless conversation with an engine",
+    "stage": "run one stage of the pipeline (dvc.yaml calls this)",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    quiet_libraries()
+    show_log(sys.stderr)
+    parser = argparse.ArgumentParser(
+        prog="enginesmith", description="make for LLM inference engines. Build with `dvc repro`, then use these."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        subparser = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"pipeline.cli.{name}")
+            module.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    try:
+        return module.run(arguments) or 0
+    except EnginesmithError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            print("error: The disk is full.\n  Free some space, and run it again.", file=sys.stderr)
+        elif error.filename and error.errno in (errno.EACCES, errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.EEXIST):
+            print(f"error: {error.filename}: {error.strerror}.\n  Check the path and its permissions.", file=sys.stderr)
+        else:
+            raise
+    except KeyboardInterrupt:
+        return 130
+    return 1

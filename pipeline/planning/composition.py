@@ -1,0 +1,107 @@
+"""`conf/` as Hydra composes it, in the same way as `dvc exp run`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.errors import ConfigError
+from pipeline.sources.text import check_size
+
+Params = dict[str, Any]
+Key = tuple[str, ...]
+GROUPS = ("recipe", "model", "quantize", "engine")  # a recipe chooses the others, so it comes first
+LIMIT_MB = 1
+
+
+def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, str]]:
+    """The resolved settings, and the option in force in each group."""
+    try:
+        with initialize_config_dir(config_dir=str(conf.resolve()), version_base=None):
+            config = compose("config", overrides, return_hydra_config=True)
+            choices = {group: config.hydra.runtime.choices.get(group) for group in GROUPS}
+            OmegaConf.set_struct(config, False)
+            del config["hydra"]
+            OmegaConf.resolve(config)
+    except MissingConfigException as error:
+        options = f"Options: {', '.join(error.options)}." if error.options else "Check the `defaults` lists."
+        raise ConfigError(f"{conf} has no {error.missing_cfg_file}.yaml.", options) from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        files = sorted(conf.rglob("*.yaml"))
+        for path in files:
+            load_yaml(path)
+        places = [f"{path}, line {number}" for path in files for number in _interpolations(path)]
+        hint = f"Write a literal ${{x}} as \\${{x}}; see {'; '.join(places)}." if places else "Mend the file."
+        raise ConfigError(f"{conf} cannot be composed: {error}".strip(), hint) from error
+    return _plain(config), choices
+
+
+def load_yaml(path: Path) -> Params:
+    """One file, unresolved, with numbers read as Hydra reads them."""
+    check_size(path, LIMIT_MB)
+    try:
+        loaded = _plain(OmegaConf.load(path))
+    except UnicodeDecodeError as error:
+        line = path.read_bytes().count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: Hydra reads only UTF-8.", "Save the file as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {error.problem}.", "Mend the YAML; indent with spaces.") from error
+    except (OmegaConfBaseException, yaml.YAMLError, OSError) as error:
+        raise ConfigError(f"{path}: {error}", "Mend the YAML. Write a literal ${x} as \\${x}.") from error
+    if not isinstance(loaded, dict):
+        raise ConfigError(f"{path} is a list.", "Write `key: value` lines.")
+    return loaded
+
+
+def dump_yaml(params: Params) -> str:
+    return OmegaConf.to_yaml(OmegaConf.create(params))
+
+
+def group_options(conf: Path, group: str) -> Iterator[tuple[str, Params]]:
+    """Each option of a group, with its own values at their place in the whole config."""
+    for path in sorted((conf / group).glob("*.yaml")):
+        try:
+            values = load_yaml(path)
+        except ConfigError:
+            continue  # an option that is not in use may be broken
+        yield path.stem, values if group == "recipe" else {group: values}
+
+
+def flatten(params: Mapping[str, Any], prefix: Key = ()) -> dict[Key, Any]:
+    flat: dict[Key, Any] = {}
+    for name, value in params.items():
+        key = (*prefix, name)
+        flat |= flatten(value, key) if isinstance(value, dict) and value else {key: value}
+    return flat
+
+
+def find_setting(conf: Path, dotted: str, params: Params) -> str | None:
+    """The file and line that give a key its present value, if one does."""
+    key = tuple(dotted.split("."))
+    value = flatten(params).get(key)
+    candidates = [(conf / "config.yaml", load_yaml(conf / "config.yaml"), key)]
+    for group in GROUPS:
+        own = key if group == "recipe" else key[1:]
+        candidates += [(conf / group / f"{name}.yaml", values, own) for name, values in group_options(conf, group)]
+    for path, values, own in candidates:
+        if key in (flat := flatten(values)) and flat[key] == value:
+            node = yaml.compose(path.read_bytes())
+            for part in own:
+                label, node = next(pair for pair in node.value if pair[0].value == part)
+            return f"{path}, line {label.start_mark.line + 1}"
+    return None
+
+
+def _plain(config: Any) -> Any:
+    return OmegaConf.to_container(config, resolve=False)
+
+
+def _interpolations(path: Path) -> list[int]:
+    lines = path.read_text("utf-8").splitlines()
+    return [number for number, line in enumerate(lines, 1) if "${" in line.partition(" #")[0].replace("\\${", "")]

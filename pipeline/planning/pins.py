@@ -1,0 +1,101 @@
+"""Pins every source to its content: hub repositories to a commit, local files to a hash."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline import machine
+from pipeline.config import CorpusSettings
+from pipeline.errors import UnsupportedError
+from pipeline.files import read_json, sha256, write_json
+from pipeline.sources.corpus import LIMIT_MB, PARQUET_REMEDY, dataset_files, file_documents
+from pipeline.sources.locations import as_dataset, is_hub_id, locate
+from pipeline.sources.repository import local_files, needed_files
+from pipeline.sources.text import check_size
+from pipeline.specs import Corpus, Repository
+
+
+@dataclass(frozen=True)
+class Pinned:
+    repository: Repository
+    config: dict[str, Any]  # config.json or adapter_config.json
+
+
+class Pins:
+    """`revisions` maps `repo@revision` to a commit; it is committed with a build, and grows as sources are pinned.
+
+    `memo` is a folder of what can be found again: hashes of local files, and what the hub said of a commit.
+    """
+
+    def __init__(self, revisions: dict[str, str], memo: Path) -> None:
+        self.revisions, self._memo = revisions, memo
+
+    def repository(self, source: str, revision: str | None, stem: str) -> Pinned:
+        """`stem` is `model` or `adapter_model`. A hub id may end in `@revision`."""
+        config = "config.json" if stem == "model" else "adapter_config.json"
+        if not is_hub_id(source):
+            folder = locate(source)
+            hashes: dict[str, str | None] = {name: self.file(folder / name) for name in local_files(folder, stem)}
+            pinned = Repository(source=source, commit=None, license=_card_license(folder), files=hashes)
+            return Pinned(pinned, read_json(folder / config))
+        repo, _, own_revision = source.partition("@")
+        listing = self._listing(repo, own_revision or revision or "main", "model")
+
+        def read(name: str) -> Any:
+            return self._remember(
+                [repo, listing["commit"], name], lambda: _hub().fetch_json(repo, listing["commit"], name)
+            )
+
+        names = dict.fromkeys(needed_files(listing["files"], read, repo, stem))
+        return Pinned(
+            Repository(source=repo, commit=listing["commit"], license=listing["license"], files=names), read(config)
+        )
+
+    def corpus(self, settings: CorpusSettings) -> Corpus:
+        if (dataset := as_dataset(settings.source)) is None:
+            path = locate(settings.source)
+            check_size(path, LIMIT_MB)
+            digest = self.file(path)
+            self._remember([digest, settings.column], lambda: bool(next(file_documents(path, settings.column), None)))
+            return Corpus(settings=settings, sha256=digest)
+        listing = self._listing(dataset.repo, dataset.revision, "dataset")
+        names = dataset_files(dataset, listing["files"])
+        if names[0].endswith(".parquet") and not machine.version("pyarrow"):
+            raise UnsupportedError(f"Reading {settings.source} needs pyarrow.", PARQUET_REMEDY)
+        return Corpus(settings=settings, commit=listing["commit"], files=tuple(names))
+
+    def file(self, path: Path) -> str:
+        """SHA-256, read again only after a write. The change time catches a write that restores the mtime."""
+        stat = path.stat()
+        if stat.st_size < 1 << 16:
+            return sha256(path)
+        identity = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        return self._remember([str(path.resolve()), *identity], lambda: sha256(path))
+
+    def _listing(self, repo: str, revision: str, kind: str) -> dict[str, Any]:
+        name = f"{'datasets/' * (kind == 'dataset')}{repo}@{revision}"
+        fresh = None if name in self.revisions else _hub().describe_repository(repo, revision, kind)
+        commit = self.revisions.setdefault(name, fresh["commit"] if fresh else "")
+        return self._remember([kind, repo, commit], lambda: fresh or _hub().describe_repository(repo, commit, kind))
+
+    def _remember(self, key: list[Any], find: Callable[[], Any]) -> Any:
+        path = self._memo / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+        if not path.exists():
+            write_json(path, find())
+        return read_json(path)
+
+
+def _hub() -> Any:
+    """Imported on first use: an unchanged run needs neither the client nor the network."""
+    from pipeline.sources import hub
+
+    return hub
+
+
+def _card_license(folder: Path) -> str | None:
+    card = folder / "README.md"
+    header = card.read_text("utf-8", "replace").partition("\n---")[0] if card.exists() else ""
+    return found[1] if header.startswith("---") and (found := re.search(r"^license: *(\S+)", header, re.M)) else None

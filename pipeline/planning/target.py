@@ -1,0 +1,167 @@
+"""Resolves every `auto`, and refuses what cannot be built, from the config and `config.json` alone."""
+
+from typing import Any
+
+from pipeline.config import GROUPED_FORMATS, Config, EngineOptions, HeadFormat, Limits, Recipe
+from pipeline.engines.base import Capabilities, Target
+from pipeline.engines.registry import ENGINES, engine
+from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.models.architecture import Architecture, Sizes
+from pipeline.models.families import describe
+
+_DEFAULT_SEQ_LEN = 2048
+_NVFP4_BLOCK = 16
+_NEAREST = {
+    "int8": ("fp8", "int4_awq"),
+    "int4": ("int4_awq", "int8", "fp8"),
+    "int4_awq": ("int4", "int8", "fp8"),
+    "int8_sq": ("int8", "fp8"),
+    "fp8": ("int8",),
+    "w4a8_awq": ("int4_awq", "int8"),
+    "nvfp4": ("int4_awq", "int8"),
+}
+
+
+def resolve_target(
+    config: Config, options: EngineOptions, model_config: dict[str, Any], runtime_adapters: tuple[dict[str, Any], ...]
+) -> Target[Any]:
+    if model_config.get("quantization_config"):
+        raise UnsupportedError(
+            f"{config.model.source} is quantized already (its config.json has a quantization_config).",
+            "Name the original model; integer weights are never rounded a second time.",
+        )
+    model, declared = describe(model_config), engine(options.name)
+    takes = declared.takes(options)
+    _check_family(config, options, model, takes)
+    if options.dtype not in ("auto", *takes.dtypes):
+        raise UnsupportedError(
+            f"engine={options.name} does not take engine.dtype={options.dtype}.",
+            f"Use auto, {', '.join(takes.dtypes)}.",
+        )
+    if runtime_adapters and not (takes.runtime_lora and isinstance(model, Architecture)):
+        raise UnsupportedError(
+            f"engine={options.name} cannot apply LoRA at run time to {model.family}.", "Set lora.mode=merged."
+        )
+    target = Target(
+        config=config,
+        options=options,
+        model=model,
+        model_config=model_config,
+        recipe=_recipe(config, options, model, takes),
+        limits=_limits(options, model),
+        runtime_adapters=runtime_adapters,
+    )
+    _check_workloads(config, target.limits, takes)
+    declared.check(target)
+    return target
+
+
+def _other_engines(options: EngineOptions, field: str, value: str) -> str:
+    able = [name for name in ENGINES if name != options.name and value in getattr(engine(name).capabilities, field)]
+    return " or ".join(f"engine={name}" for name in able)
+
+
+def _check_family(config: Config, options: EngineOptions, model: Sizes, takes: Capabilities) -> None:
+    if model.family == "chatglm1" and config.reference.enabled:
+        raise UnsupportedError(
+            "transformers has no class for the first ChatGLM, so there can be no reference.", "Use recipe=chatglm-6b."
+        )
+    generic = takes.other_families and model.family != "chatglm1"
+    if model.family not in takes.families and not generic:
+        raise UnsupportedError(
+            f"engine={options.name} does not take the {model.family} family; it takes {', '.join(takes.families)}.",
+            f"Use {_other_engines(options, 'families', model.family) or 'engine=aoti'}.",
+        )
+
+
+def _recipe(config: Config, options: EngineOptions, model: Sizes, takes: Capabilities) -> Recipe:
+    asked, name = config.quantize, options.name
+    if asked.format not in takes.formats:
+        nearest = next((near for near in _NEAREST.get(asked.format, ()) if near in takes.formats), "none")
+        others = _other_engines(options, "formats", asked.format)
+        raise UnsupportedError(
+            f"engine={name} does not take quantize={asked.format}; it takes {', '.join(takes.formats)}.",
+            f"The nearest is quantize={nearest}" + (f"; or keep the format with {others}." if others else "."),
+        )
+    automatic: HeadFormat = "int8" if asked.format in ("int8", "int4", "int4_awq") and "int8" in takes.heads else "none"
+    head = automatic if asked.head == "auto" else asked.head
+    for key, field, value in (("head", "heads", head), ("kv_cache", "kv_caches", asked.kv_cache)):
+        if value not in getattr(takes, field):
+            others = _other_engines(options, field, value)
+            raise UnsupportedError(
+                f"engine={name} does not take quantize.{key}={value}.",
+                f"Use {' or '.join(getattr(takes, field))}" + (f"; or keep it with {others}." if others else "."),
+            )
+    if asked.format == "none" and asked.exclude:
+        raise ConfigError("quantize.exclude is set, but quantize=none quantizes nothing.", "Set quantize.exclude=[].")
+    if asked.format == "nvfp4" and any(width % _NVFP4_BLOCK for width in model.input_widths):
+        raise UnsupportedError(f"nvfp4 needs layer widths that {_NVFP4_BLOCK} divides.", "Use quantize=fp8.")
+    grouped = asked.format in GROUPED_FORMATS or head == "int4"
+    return Recipe(
+        format=asked.format,
+        group_size=_group_size(asked.group_size, name, model, takes) if grouped else None,
+        kv_cache=asked.kv_cache,
+        head=head,
+        exclude=tuple(sorted(set(asked.exclude))),
+    )
+
+
+def _group_size(asked: int | str, name: str, model: Sizes, takes: Capabilities) -> int:
+    widths = sorted(model.input_widths)
+    fitting = [size for size in takes.group_sizes if not any(width % size for width in widths)]
+    if (size := next((size for size in fitting if asked in ("auto", size)), None)) is not None:
+        return size
+    raise UnsupportedError(
+        f"quantize.group_size={asked} does not fit: this model's layers have {', '.join(map(str, widths))} columns, "
+        f"and engine={name} takes groups of {', '.join(map(str, takes.group_sizes))}.",
+        f"These fit: {', '.join(map(str, fitting))}." if fitting else "No group size fits; use quantize=int8.",
+    )
+
+
+def _limits(options: EngineOptions, model: Sizes) -> Limits:
+    longest, reason = model.max_positions, "max_position_embeddings"
+    if isinstance(model, Architecture) and model.rope and (model.rope.valid_up_to or longest) < longest:
+        longest, reason = model.rope.valid_up_to or longest, f"{model.rope.kind} RoPE changes its frequencies there"
+    sequence = min(_DEFAULT_SEQ_LEN, longest) if options.max_seq_len == "auto" else options.max_seq_len
+    if sequence > longest:
+        raise UnsupportedError(
+            f"engine.max_seq_len={sequence} is more than this model's {longest} ({reason}).",
+            f"Set engine.max_seq_len={longest} or less.",
+        )
+    prompt = sequence - 1 if options.max_input_len == "auto" else options.max_input_len
+    if prompt > sequence:
+        raise ConfigError(
+            f"engine.max_input_len={prompt} is more than engine.max_seq_len={sequence}.", "Lower it, or set it to auto."
+        )
+    return Limits(
+        max_batch_size=options.max_batch_size,
+        max_input_len=prompt,
+        max_seq_len=sequence,
+        max_beam_width=options.max_beam_width,
+    )
+
+
+def _check_workloads(config: Config, limits: Limits, takes: Capabilities) -> None:
+    """What later stages will ask of the engine has to fit it."""
+    golden, bench = config.golden, config.benchmark
+    beams = max(beams for _, beams in golden.cases)
+    if beams > 1 and not takes.beams:
+        raise UnsupportedError("golden.cases has a beam search, which this engine cannot do.", "Remove that case.")
+    demands = [
+        ("the batch size in golden.cases", max(batch for batch, _ in golden.cases), "max_batch_size"),
+        ("the beam width in golden.cases", beams, "max_beam_width"),
+        ("golden.max_new_tokens + 1", golden.max_new_tokens + 1, "max_seq_len"),
+        ("benchmark.batch_size", bench.batch_size, "max_batch_size"),
+        ("benchmark.prompt_tokens", bench.prompt_tokens, "max_input_len"),
+        ("benchmark.prompt_tokens + benchmark.new_tokens", bench.prompt_tokens + bench.new_tokens, "max_seq_len"),
+    ]
+    if config.reference.enabled:
+        demands.append(("evaluate.length", config.evaluate.length, "max_input_len"))
+    if golden.conversation.source:
+        demands.append(("golden.conversation.cache", golden.conversation.cache, "max_input_len"))
+    for what, value, limit in demands:
+        if value > getattr(limits, limit):
+            raise ConfigError(
+                f"{what} is {value}, but engine.{limit} is {getattr(limits, limit)}.",
+                "Lower the one, or raise the other.",
+            )

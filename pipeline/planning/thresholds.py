@@ -1,0 +1,42 @@
+"""The gate's defaults. docs/benchmarks.md has the measurements behind them."""
+
+from typing import Any
+
+from pipeline.engines.base import STRICT_KL, Target
+from pipeline.engines.registry import engine
+from pipeline.specs import Thresholds
+
+# The largest KL and the least top-1 agreement that a format may cost. Small models lose the most, so each is set
+# at about twice the loss of SmolLM2-135M: loose enough for a sound build, and far below what a broken one gives.
+_FORMATS = {
+    "none": (0.0, 1.0),
+    "int8": (0.015, 0.92),
+    "fp8": (0.06, 0.84),
+    "int8_sq": (0.4, 0.65),
+    "int4": (0.7, 0.55),
+    "int4_awq": (0.4, 0.65),
+    "w4a8_awq": (0.5, 0.6),
+    "nvfp4": (0.7, 0.55),
+}
+_FP8_CACHE = (0.02, 0.92)
+
+
+def resolve_thresholds(target: Target[Any]) -> Thresholds:
+    declared, recipe, gate = engine(target.options.name), target.recipe, target.config.gate
+    own_format = declared.quantizes_itself(target.options)
+    engine_kl = declared.max_engine_kl(target)
+    exact_engine = engine_kl <= STRICT_KL
+    costs = [_FORMATS[own_format or recipe.format], (engine_kl, 0.995 if exact_engine else 0.95)]
+    if recipe.head != "none" and recipe.head != recipe.format:
+        costs.append(_FORMATS[recipe.head])
+    if recipe.kv_cache != "none":
+        costs.append(_FP8_CACHE)
+    if target.config.reference.dtype != "float32":
+        costs.append((0.01, 0.93))
+    return Thresholds(
+        max_total_kl=round(sum(kl for kl, _ in costs), 6) if gate.max_total_kl == "auto" else gate.max_total_kl,
+        min_total_top1=min(top1 for _, top1 in costs) if gate.min_total_top1 == "auto" else gate.min_total_top1,
+        max_engine_kl=engine_kl if gate.max_engine_kl == "auto" else gate.max_engine_kl,
+        min_speedup=gate.min_speedup,
+        equal_tokens=target.options.strict and len(costs) == 2 and (own_format or recipe.format) == "none",
+    )

@@ -1,0 +1,42 @@
+"""What a source in the config refers to: a path, a hub repository or a hub data set."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.errors import ConfigError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
+_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    repo: str
+    revision: str
+    pattern: str  # which of its files; empty for its training files
+
+
+def home_root() -> Path:
+    """The user's own project. In a `--temp` or queued experiment the working directory is only a copy of it."""
+    return Path(os.environ.get("DVC_ROOT", "."))
+
+
+def locate(path: str) -> Path:
+    """An experiment's copy has only what Git tracks, so anything else is looked for in the user's project."""
+    here = Path(path).expanduser()
+    return here if here.exists() or not (home_root() / here).exists() else home_root() / here
+
+
+def is_hub_id(source: str) -> bool:
+    """A folder that exists wins over a repository of the same name."""
+    return _HUB_ID.fullmatch(source) is not None and not locate(source).exists()
+
+
+def as_dataset(source: str) -> Dataset | None:
+    if not source.startswith("hf://"):
+        return None
+    if not (match := _DATASET.fullmatch(source)):
+        raise ConfigError(f"{source} is not a data set.", "Write hf://datasets/<owner>/<name>[@revision][/<files>].")
+    return Dataset(match[1], match[2] or "main", match[3] or "")

@@ -1,0 +1,73 @@
+"""Text and JSON Lines files, as people save them."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import InputError
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+Message = dict[str, str]
+
+
+def check_size(path: Path, limit_mb: int) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.", "Check the path.")
+    if (size := path.stat().st_size) > limit_mb << 20:
+        raise InputError(
+            f"{path} has {size >> 20} MB; the limit for such a file is {limit_mb} MB.", "Use a part of it."
+        )
+
+
+def read_text(path: Path, limit_mb: int) -> str:
+    """UTF-8, UTF-16 or UTF-32, with any line ends, which come back as `\\n`. DOS's end-of-file mark is dropped."""
+    check_size(path, limit_mb)
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from error
+    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if stripped := line.strip().lstrip("\ufeff"):
+            yield number, stripped
+
+
+def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """(where, value) for each value of JSON Lines, even one spread over lines, or for each item of a JSON array."""
+    decoder, blanks = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
+    position, line = 0, 1
+    while (start := blanks.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {line}: this is not JSON ({error.msg}, at line {error.lineno}).",
+                "Write one JSON value a line, or name a plain text file .txt.",
+            ) from error
+        except RecursionError as error:
+            raise InputError(f"{path}, line {line}: the JSON is nested too deeply.", "Mend the line.") from error
+        alone = not text[:start].strip() and not text[position:].strip() if isinstance(value, list) else False
+        if alone and not all(isinstance(item, int) for item in value):
+            yield from ((f"{path}, item {index}", item) for index, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+        line += text.count("\n", start, position)
+
+
+def as_messages(where: str, value: Any) -> list[Message]:
+    valid = isinstance(value, list) and all(
+        isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
+        for item in value
+    )
+    if not valid or not value:
+        raise InputError(f"{where}: `messages` is not a conversation.", 'Write [{"role": "user", "content": "..."}].')
+    return [{"role": item["role"], "content": item["content"]} for item in value]

@@ -1,0 +1,15 @@
+"""LoRA adapters. Those to be merged lie apart from those for run time, so `quantize` can depend on them alone."""
+
+from pipeline.files import write_json
+from pipeline.sources.fetching import fetch
+from pipeline.specs import AdaptersSpec
+from pipeline.stages.workspace import ADAPTERS, WORK, output, read_spec
+
+
+def run() -> None:
+    spec = read_spec("adapters", AdaptersSpec)
+    with output(ADAPTERS) as folder:
+        for mode, repositories in (("merged", spec.merged), ("runtime", spec.runtime)):
+            write_json(folder / mode / "index.json", {"count": len(repositories)})
+            for uid, repository in enumerate(repositories):
+                fetch(repository, folder / mode / str(uid), WORK / "hub")

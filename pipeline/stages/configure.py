@@ -1,0 +1,86 @@
+"""Composes and validates the config, writes each stage's spec, and says what changed."""
+
+import os
+import re
+from typing import Any
+
+from pipeline.console import log
+from pipeline.errors import ConfigError
+from pipeline.files import read_json, write_json
+from pipeline.planning.params import settle_params
+from pipeline.planning.pins import Pins
+from pipeline.planning.plan import Plan, make_plan
+from pipeline.planning.resources import estimate, shortages
+from pipeline.sources.locations import home_root
+from pipeline.stages.workspace import ARTIFACTS, CONF, MEMO, OVERRIDES, PARAMS, REVISIONS, SPECS
+
+_SHOWN = 6
+_LARGE_GB = 5
+
+
+def run() -> None:
+    settled = settle_params(CONF, PARAMS, OVERRIDES, in_experiment="DVC_EXP_NAME" in os.environ)
+    for override in settled.dropped:
+        log.info("The override %s is dropped: conf/ has changed that setting.", override)
+    if settled.overrides:
+        log.info("Overrides in force: %s\n  To clear them: rm %s", " ".join(settled.overrides), OVERRIDES)
+    revisions: dict[str, str] = {}
+    for path in (home_root() / REVISIONS, REVISIONS):
+        revisions |= read_json(path) if path.exists() else {}
+    try:
+        plan = make_plan(settled.params, CONF, Pins(revisions, home_root() / MEMO))
+    except ConfigError as error:
+        raise _with_places(error, settled.params) from error
+    write_json(REVISIONS, revisions)
+    recipe = plan.target.recipe
+    group = f" in groups of {recipe.group_size}" if recipe.group_size else ""
+    log.info("Target: %s, %s%s, on %s", plan.name, recipe.format, group, plan.target.options.name)
+    if changed := [stage for stage, spec in plan.specs.items() if _write_spec(stage, spec.plain())]:
+        _check_resources(plan, changed)
+
+
+def _write_spec(stage: str, spec: dict[str, Any]) -> bool:
+    path = SPECS / f"{stage}.json"
+    old = read_json(path) if path.exists() else None
+    write_json(path, spec)
+    if old is not None and old != spec:
+        changes = _changes(old, spec, "")
+        more = f", and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
+        log.info("  %s changed: %s%s", stage, ", ".join(changes[:_SHOWN]), more)
+    return old != spec
+
+
+def _changes(old: Any, new: Any, key: str) -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        names = sorted(old | new, key=lambda name: name == "code")
+        return [line for name in names for line in _changes(old.get(name), new.get(name), f"{key}.{name}")]
+    if old == new:
+        return []
+    digest = key.startswith(".code.") or len(f"{old}{new}") > 70
+    return [key[1:] if digest else f"{key[1:]} ({old} -> {new})"]
+
+
+def _check_resources(plan: Plan, changed: list[str]) -> None:
+    downstream = {"download": ["quantize", "reference", "build"], "quantize": ["build"]}
+    needed = estimate(plan, {*changed, *(later for stage in changed for later in downstream.get(stage, []))})
+    if max(needed.disk_gb, needed.memory_gb, needed.gpu_gb) > _LARGE_GB:
+        gpu = f", {needed.gpu_gb:.0f} GB of GPU memory" if needed.gpu_gb else ""
+        log.info(
+            "Unless it is cached, this needs about %.0f GB of disk, %.0f GB of memory%s.",
+            needed.disk_gb,
+            needed.memory_gb,
+            gpu,
+        )
+    for shortage in shortages(needed, ARTIFACTS):
+        log.warning("%s", shortage)
+
+
+def _with_places(error: ConfigError, params: dict[str, Any]) -> ConfigError:
+    """Put the file and line before each line of the error that starts with a key."""
+    from pipeline.planning.composition import find_setting
+
+    def placed(match: re.Match[str]) -> str:
+        place = find_setting(CONF, match[0], params)
+        return f"{place}: {match[0]}" if place else match[0]
+
+    return ConfigError(re.sub(r"^\w+(\.\w+)*", placed, error.problem, flags=re.M), error.remedy)

@@ -1,0 +1,22 @@
+"""Ends the run with its summary, and fails it on a bad verdict."""
+
+import os
+
+from pipeline.console import log
+from pipeline.errors import ArtifactError
+from pipeline.files import read_json
+from pipeline.stages.workspace import REPORT, SUMMARY, VERDICT
+
+
+def run() -> None:
+    verdict = read_json(VERDICT)
+    log.info("\n%s", SUMMARY.read_text("utf-8").rstrip())
+    if verdict["passed"]:
+        log.info("  verdict passed%s\n", "" if verdict["fidelity_measured"] else "; fidelity was not measured")
+        return
+    problem = "The verdict is FAILED:" + "".join(f"\n  - {reason}" for reason in verdict["reasons"])
+    # DVC records no experiment after a failed stage, and a sweep wants its bad points too.
+    if "DVC_EXP_NAME" in os.environ:
+        log.warning("%s", problem)
+        return
+    raise ArtifactError(problem, f"See {REPORT}/index.html. The thresholds are under `gate` in conf/config.yaml.")

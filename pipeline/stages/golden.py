@@ -1,0 +1,21 @@
+"""The engine's golden arrays."""
+
+from pipeline.console import working
+from pipeline.engines.opening import open_engine
+from pipeline.evaluation.dialogue import make_conversation_golden
+from pipeline.evaluation.goldens import make_goldens
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.sources.locations import locate
+from pipeline.sources.prompts import read_prompts, read_turns
+from pipeline.specs import GoldenSpec
+from pipeline.stages.workspace import ENGINE, GOLDEN, output, read_spec
+
+
+def run() -> None:
+    spec = read_spec("golden", GoldenSpec)
+    with working("Generating the goldens"), output(GOLDEN) as folder, open_engine(ENGINE) as runner:
+        tokenizer, prompts = Tokenizer.read(ENGINE), read_prompts(locate(spec.golden.prompts), runner.end_ids[0])
+        make_goldens(runner, tokenizer, prompts, spec.golden, folder / spec.name)
+        if (talk := spec.conversation) and talk.source:
+            turns = read_turns(locate(talk.source))[: talk.turns]
+            make_conversation_golden(runner, tokenizer, turns, spec.golden, talk, folder / spec.name)
