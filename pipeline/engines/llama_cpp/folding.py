@@ -26,7 +26,8 @@ class Folds:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Folds":
-        arch, gains = checkpoint.arch, {}
+        arch = checkpoint.arch
+        gains: dict[str, np.ndarray] = {}
         for layer in range(arch.layers):
             for role in arch.linear_roles:
                 scale = checkpoint.optional(f"{arch.module(role, layer)}.pre_quant_scale")

@@ -8,12 +8,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType
 
 from pipeline.engines.llama_cpp.options import BLOCK
 from pipeline.errors import ArtifactError
 from pipeline.models.weights import Linear
 
-Type = gguf.GGMLQuantizationType
 _TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -21,7 +21,7 @@ _TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 def writing(path: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
     """Tensors wait on disk until the header is complete, so that only one is in memory at a time."""
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
-    with closing(writer), tempfile.SpooledTemporaryFile(dir=path.parent) as writer.temp_file:
+    with closing(writer), tempfile.SpooledTemporaryFile(dir=str(path.parent)) as writer.temp_file:
         yield writer
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -29,7 +29,7 @@ def writing(path: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
 
 
 def add_floats(writer: gguf.GGUFWriter, name: str, values: torch.Tensor, float_type: str = "F32") -> None:
-    writer.add_tensor(name, _float_bytes(name, values, float_type), raw_dtype=Type[float_type])
+    writer.add_tensor(name, _float_bytes(name, values, float_type), raw_dtype=GGMLQuantizationType[float_type])
 
 
 def add_linear(writer: gguf.GGUFWriter, name: str, stored: Linear, float_type: str) -> None:
@@ -44,7 +44,7 @@ def add_linear(writer: gguf.GGUFWriter, name: str, stored: Linear, float_type: s
             integers = nibbles[..., : BLOCK // 2] | (nibbles[..., BLOCK // 2 :] << 4)
         scales = stored.scales.repeat_interleave(stored.group_size // BLOCK, 1)
         blocks = np.concatenate([_float_bytes(name, scales[..., None], "F16"), integers.view(np.uint8)], axis=2)
-        kind = {"int8": Type.Q8_0, "int4": Type.Q4_0}[stored.kind]
+        kind = {"int8": GGMLQuantizationType.Q8_0, "int4": GGMLQuantizationType.Q4_0}[stored.kind]
         writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
     if stored.bias is not None:
         add_floats(writer, f"{name}.bias", stored.bias)

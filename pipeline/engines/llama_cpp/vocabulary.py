@@ -56,8 +56,7 @@ class Vocabulary:
         self._tokenizer, self._size, self._end_ids = tokenizer, size, end_ids
         spec = json.loads(tokenizer.backend.to_str())
         self._model, self._added = spec["model"], {token["id"]: token for token in spec["added_tokens"]}
-        self._nfc = any(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers"))
-        splitters = _steps(spec["pre_tokenizer"], "pretokenizers")
+        splitters = _steps(spec["pre_tokenizer"])
         self.kind, self.pre = "none", None
         if self._model["type"] == "BPE" and any(step["type"] == "ByteLevel" for step in splitters):
             rules = tuple(filter(None, map(_rule, splitters)))
@@ -84,7 +83,6 @@ class Vocabulary:
         writer.add_token_types([self._token_type(index, token) for index, token in enumerate(known)])
         if self.kind == "gpt2":
             writer.add_token_merges([" ".join(pair) for pair in self._model["merges"]])
-            writer.add_bool("tokenizer.ggml.normalizer.nfc", self._nfc)
             writer.add_bool("tokenizer.ggml.clean_spaces", False)
         else:
             # SentencePiece makes the merge whose result scores best, so a piece scores by its earliest merge.
@@ -156,11 +154,11 @@ class Vocabulary:
         writer.add_add_eos_token(tokenizer.encode("")[len(tokenizer.prefix) :] == ends[:1])
 
 
-def _steps(part: Json | None, key: str) -> list[Json]:
-    """A normalizer or pre-tokenizer of `tokenizer.json`, with its sequences flattened."""
+def _steps(part: Json | None) -> list[Json]:
+    """The pre-tokenizer of `tokenizer.json`, with its sequences flattened."""
     if part is None:
         return []
-    return [step for inner in part[key] for step in _steps(inner, key)] if key in part else [part]
+    return [step for inner in part["pretokenizers"] for step in _steps(inner)] if part["type"] == "Sequence" else [part]
 
 
 def _rule(step: Json) -> str | None:

@@ -1,0 +1,85 @@
+"""Times Enginesmith's decoding beside llama-bench, on one GGUF file and one build of llama.cpp.
+
+    python benchmarks/llama_bench.py artifacts/engine /path/to/llama-bench
+
+llama-bench must load the libllama that llama-cpp-python compiled: build it from that package's source distribution
+(vendor/llama.cpp). The two take turns, so that a change in the machine's load reaches both.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+import llama_cpp
+
+from pipeline import machine
+from pipeline.engines.llama_cpp.library import MODEL_FILE, thread_count
+from pipeline.engines.opening import open_engine
+from pipeline.manifest import Manifest, read_manifest
+from pipeline.runtime.runner import Prompt, Runner, Sampling
+
+LIBRARIES = Path(llama_cpp.__file__).resolve().parent / "lib"
+# The loader looks here before it looks at a program's own RUNPATH.
+ENVIRONMENT = os.environ | {"LD_LIBRARY_PATH": str(LIBRARIES)}
+
+
+def require_same_library(program: Path) -> None:
+    listing = subprocess.run(["ldd", program], env=ENVIRONMENT, capture_output=True, text=True, check=False).stdout
+    if f"{LIBRARIES}/libllama.so" not in listing:
+        raise SystemExit(f"{program} does not load libllama from {LIBRARIES}, so the two rates cannot be compared.")
+
+
+def their_rate(program: Path, engine: Path, manifest: Manifest, tokens: int) -> float:
+    cache = manifest.details["kv_cache_type"].lower()
+    settings = {
+        "-m": engine / MODEL_FILE,
+        "-p": 0,
+        "-n": tokens,
+        "-r": 1,
+        "-t": thread_count(manifest.options["threads"]),
+        "-fa": "on" if manifest.details["flash_attention"] else "off",
+        "-ctk": cache,
+        "-ctv": cache,
+        "-o": "json",
+    }
+    command = [program, *(str(part) for setting in settings.items() for part in setting)]
+    return json.loads(subprocess.check_output(command, env=ENVIRONMENT))[0]["avg_ts"]
+
+
+def our_rate(runner: Runner, tokens: int) -> float:
+    """As many steps as llama-bench makes, from an empty cache. Ours also choose each token, where it draws one."""
+    start = time.perf_counter()
+    runner.generate([Prompt([0])], Sampling(max_new_tokens=tokens, ignore_end=True))
+    return tokens / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("engine_dir", type=Path)
+    parser.add_argument("llama_bench", type=Path)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    program, manifest = args.llama_bench.resolve(), read_manifest(args.engine_dir)
+    if manifest.engine != "llama_cpp":
+        parser.error(f"{args.engine_dir} was built with engine={manifest.engine}, not llama_cpp")
+    require_same_library(program)
+    with open_engine(args.engine_dir) as runner:
+        our_rate(runner, 4)
+        rounds = [
+            (our_rate(runner, args.tokens), their_rate(program, args.engine_dir, manifest, args.tokens))
+            for _ in range(args.rounds)
+        ]
+    print(f"{machine.cpu()}, {thread_count(manifest.options['threads'])} threads, {manifest.details['tensor_types']}")
+    ours, theirs = zip(*rounds, strict=True)
+    rows = {"Enginesmith, tokens/s": ours, "llama-bench, tokens/s": theirs, "Ratio": [a / b for a, b in rounds]}
+    for label, values in rows.items():
+        print(f"{label:22} {statistics.median(values):8.2f}  ({min(values):.2f} to {max(values):.2f})")
+
+
+if __name__ == "__main__":
+    main()
