@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 from functools import cache
 
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 VOCAB = 384
 END = 2
+WIDTH = int(os.environ.get("TINY_WIDTH", 1))  # widens every model, for kernels that take no head of 16
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<s>' + m.role + '\\n' + m.content + '</s>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<s>assistant\\n' }}{% endif %}"
@@ -19,8 +21,8 @@ CHAT_TEMPLATE = (
 _WORDS = "the a river stone engine builds small quiet model token of and runs over under light cold seven why north"
 _SIZES = {
     "vocab_size": VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 128,
+    "hidden_size": 64 * WIDTH,
+    "intermediate_size": 128 * WIDTH,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -35,7 +37,7 @@ CONFIGS = {
     "qwen2": _SIZES | {"rope_theta": 1e6},
     "qwen3": _SIZES | {"head_dim": 32, "tie_word_embeddings": True},
     "phi3": _SIZES | {"original_max_position_embeddings": 256},
-    "gpt2": {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
+    "gpt2": {"vocab_size": VOCAB, "n_embd": 64 * WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 256}
     | {"bos_token_id": 1, "eos_token_id": END},
 }
 CHATGLM = {
@@ -113,7 +115,7 @@ def random_weight(name, shape, generator):
     """Large enough that logits are far from flat, with norms and biases that matter."""
     noise = torch.randn(shape, generator=generator)
     if len(shape) == 2:
-        return noise * 0.15
+        return noise * (0.15 / WIDTH**0.5)
     return noise * 0.1 if name.endswith("bias") else 1 + noise * 0.2
 
 

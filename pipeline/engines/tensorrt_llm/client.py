@@ -125,8 +125,10 @@ class Worker:
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - 20_000))
             tail = log.read().decode(errors="replace")
+        # Indented lines are the source code in a traceback, which may speak of errors that did not happen.
+        lines = [line for line in tail.splitlines() if line[:1].strip()][-40:]
         where = f"The log is {self.log}."
-        if _OUT_OF_MEMORY.search(f"{error} {tail}"):
+        if _OUT_OF_MEMORY.search(f"{error} {lines}"):
             return WorkerError(
                 f"TensorRT-LLM ran out of memory in its {self._task} task. {where}",
                 "Lower engine.max_batch_size, engine.max_seq_len or engine.max_num_tokens, quantize further, "
@@ -138,7 +140,6 @@ class Worker:
                 cause = ", as when the host runs out of memory" if number == signal.SIGKILL else ""
                 error = f"it was ended by {signal.Signals(number).name}{cause}"
             else:
-                lines = [line.strip() for line in tail.splitlines() if line.strip()]
                 last = next(filter(_COMPLAINT.search, reversed(lines)), lines[-1] if lines else "it printed nothing")
                 error = f"{last} (exit status {status})"
         return WorkerError(f"TensorRT-LLM failed in its {self._task} task: {error.splitlines()[0][:500]}", where)

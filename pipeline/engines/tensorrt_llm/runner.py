@@ -93,7 +93,7 @@ class TensorRtLlmRunner(Runner):
             settings["cache_tokens"] = cache_tokens(limits, 1)
         launcher = [*options.mpirun, "-n", str(ranks)] if backend == "tensorrt" and ranks > 1 else []
         with working("Loading the engine into TensorRT-LLM"):
-            loaded = worker.start("load", {"backend": backend, "gpus": ranks, "settings": settings}, launcher)
+            loaded = worker.start("run", {"backend": backend, "gpus": ranks, "settings": settings}, launcher)
         self._memory_mb: float = loaded["memory_mb"]
 
     def close(self) -> None:

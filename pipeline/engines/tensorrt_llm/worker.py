@@ -1,6 +1,6 @@
 """Runs under TensorRT-LLM's own interpreter (Python 3.10 or later), and so imports nothing from this project.
 
-`python worker.py FOLDER` does the task in FOLDER/job.json and replies. After a `load` task it answers requests, one
+`python worker.py FOLDER` does the task in FOLDER/job.json and replies. In a `run` task it then answers requests, one
 JSON line each on stdin, until `null`. Replies are marked JSON lines on stdout. Arrays are .npy files in FOLDER.
 If stdin closes, the parent is gone, and the worker kills itself and its children.
 """
@@ -318,7 +318,7 @@ def main() -> None:
     try:
         if job["protocol"] != PROTOCOL:
             raise RuntimeError(f"The job speaks protocol {job['protocol']}, and this worker {PROTOCOL}.")
-        if job["task"] == "load":
+        if job["task"] == "run":
             serve(channel, **job["arguments"])
         else:
             tasks: Json = {"probe": probe, "convert": convert, "quantize": quantize, "build": build}
