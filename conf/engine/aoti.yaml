@@ -1,0 +1,2 @@
+name: aoti
+device: auto # cpu or cuda; auto is cuda if there is a GPU

@@ -1,0 +1,54 @@
+"""Causal attention through the cache."""
+
+import torch
+from torch import Tensor
+
+from pipeline.engines.aoti.linears import to_fp8
+from pipeline.engines.aoti.plan import Setup, Step
+
+_NO_WINDOW = 1 << 24  # exact in float32
+
+
+def attention_settings(scale: float, window: int | None, kv_scales: tuple[Tensor, Tensor] | None) -> Tensor:
+    """Numbers that differ between layers are a tensor, so that they need no program of their own."""
+    return torch.tensor([scale, window or _NO_WINDOW, *map(float, kv_scales or (1, 1))])
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + head_dim / 2)."""
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def attend(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, decoding: bool, softcap: float = 0.0) -> Tensor:
+    """Apply RoPE, write keys and values to the cache, and attend.
+
+    `qkv` is float32 [parts, rows, new, heads + 2 * kv_heads, head_dim]. Returns float32 [rows, new, heads * head_dim].
+    The cache holds keys and values divided by their scales.
+    """
+    if setup.cuda:
+        from pipeline.engines.aoti.attention_kernels import attend_one, attend_several
+
+        return (attend_one if decoding else attend_several)(qkv.contiguous(), step, settings, setup, softcap)
+    kv_heads = setup.cache_shape[2]
+    scale, window, key_scale, value_scale = settings.unbind()
+    query, key, value = qkv.sum(0).split([qkv.shape[3] - 2 * kv_heads, kv_heads, kv_heads], 2)
+    cos, sin = step.turn[:, :, None].unbind(3)
+    new = torch.stack([rotate(key, cos, sin) / key_scale, value / value_scale])
+    if setup.fp8_cache:
+        new = to_fp8(new)
+    plane = torch.arange(2)[:, None, None, None]
+    slot, head = step.slots[:, None, None], torch.arange(kv_heads)
+    step.cache[plane, slot, head, step.positions[..., None]] = new.to(setup.compute)
+
+    # Past a row's end the cache may hold anything, even NaN, so shorter rows read their last token again.
+    seen = torch.minimum(step.span, step.positions[:, -1:])[:, None]
+    keys, values = (step.cache[index][slot, head[:, None], seen].float() for index in range(2))
+    grouped = rotate(query, cos, sin).unflatten(2, (kv_heads, -1)).transpose(1, 2)  # [rows, kv_heads, new, group, dim]
+    scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]) * (scale * key_scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    distance = step.positions[:, None, :, None, None] - step.span
+    chances = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
+    mixed = (chances.flatten(2, 3) @ values).unflatten(2, grouped.shape[2:4]) * value_scale
+    return mixed.transpose(1, 2).flatten(2)

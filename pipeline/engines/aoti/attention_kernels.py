@@ -1,0 +1,268 @@
+"""Triton attention that reads only the live part of the cache. See `attention.attend` for the layouts."""
+
+# Triton reads annotations, so its kernels carry only its own.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from pipeline.engines.aoti.plan import Setup, Step
+
+_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}  # Inductor cannot pass a Triton type as a constant
+_BLOCKS, _MOST_SPLITS = 256, 16
+
+
+def attend_one(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
+    """One new token in each row. A row's past is split among several blocks, whose results are merged by weight."""
+    parts, rows, _, _, dim = qkv.shape
+    kv_heads = setup.cache_shape[2]
+    heads = qkv.shape[3] - 2 * kv_heads
+    splits = max(2, min(_BLOCKS // kv_heads, _MOST_SPLITS))
+    mixed, log_weights = qkv.new_empty(splits, rows, heads, dim), qkv.new_empty(splits, rows, heads, 1)
+    wrap_triton(_attend_one)[splits, kv_heads, rows](
+        *(qkv, step.cache, step.slots, step.positions, step.turn, settings, mixed, log_weights, rows),
+        *_constants(heads, setup, softcap),
+        *(parts, splits, _tile(heads // kv_heads)),
+        num_warps=4,
+        num_stages=2,
+    )
+    chances = (log_weights - log_weights.amax(0)).exp()
+    return ((mixed * chances).sum(0) / chances.sum(0)).flatten(1)[:, None]
+
+
+def attend_several(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
+    """Consecutive tokens of one row."""
+    _, _, new, _, dim = qkv.shape
+    kv_heads = setup.cache_shape[2]
+    heads = qkv.shape[3] - 2 * kv_heads
+    constants, mixed = _constants(heads, setup, softcap), qkv.new_empty(1, new, heads * dim)
+    inputs, queries = (qkv, step.cache, step.slots, step.positions, step.turn, settings), 32
+    wrap_triton(_store)[new, kv_heads](*inputs, *constants[:6], num_warps=1)
+    wrap_triton(_attend_several)[(new + queries - 1) // queries, heads](
+        *inputs, mixed, new, *constants, queries, num_warps=4, num_stages=2
+    )
+    return mixed
+
+
+def _tile(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _constants(heads: int, setup: Setup, softcap: float) -> tuple[int | float, ...]:
+    _, slots, kv_heads, length, dim = setup.cache_shape
+    keys = max(16, min(64, 16384 // (_tile(dim) * setup.compute.itemsize)))
+    return heads, kv_heads, dim, _tile(dim), slots, length, keys, _TYPES[setup.dtype], float(softcap)
+
+
+@triton.jit
+def _summed(source, stride, mask, PARTS: tl.constexpr):
+    total = tl.load(source, mask, 0.0)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(source + part * stride, mask, 0.0)
+    return total
+
+
+@triton.jit
+def _turned(head, turn, channel, stride, mask, DIM: tl.constexpr, PARTS: tl.constexpr):
+    """The channels of the heads that start at `head`, after RoPE."""
+    first = channel < DIM // 2
+    own = _summed(head + channel, stride, mask, PARTS)
+    partner = _summed(head + (channel + DIM // 2) % DIM, stride, mask, PARTS)
+    cos = tl.load(turn + channel % (DIM // 2))
+    sin = tl.load(turn + DIM // 2 + channel % (DIM // 2))
+    return own * cos + partner * tl.where(first, -sin, sin)
+
+
+@triton.jit
+def _as_cached(x, cache):
+    if cache.dtype.element_ty == tl.float8e4nv:
+        x = tl.clamp(x, -448.0, 448.0, tl.PropagateNan.ALL)
+    return x.to(cache.dtype.element_ty)
+
+
+@triton.jit
+def _as_computed(x, TYPE: tl.constexpr):
+    if TYPE == 1:
+        x = x.to(tl.float16)
+    elif TYPE == 2:
+        x = x.to(tl.bfloat16)
+    return x
+
+
+@triton.jit
+def _capped(scores, SOFTCAP: tl.constexpr):
+    if SOFTCAP != 0:
+        scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
+    return scores
+
+
+@triton.jit
+def _absorb(
+    query,
+    keys,
+    values,
+    start,
+    stop,
+    position,
+    window,
+    scale,
+    peak,
+    weight,
+    mixed,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+):
+    """Fold the cached tokens from `start` to `stop` into a running softmax. `position` is [queries or 1, 1]."""
+    channel = tl.arange(0, query.shape[1])[None, :]
+    for first in range(start, stop, KEYS):
+        token = first + tl.arange(0, KEYS)
+        offsets, mask = token[:, None] * DIM + channel, (token[:, None] < stop) & (channel < DIM)
+        key, value = tl.load(keys + offsets, mask, 0.0), tl.load(values + offsets, mask, 0.0)
+        scores = _capped(tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * scale, SOFTCAP)
+        distance = position - token[None, :]
+        scores = tl.where((token[None, :] < stop) & (distance >= 0) & (distance < window), scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        chances, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weight = weight * decay + tl.sum(chances, 1)
+        mixed = tl.dot(chances.to(query.dtype), value.to(query.dtype), mixed * decay[:, None], input_precision="ieee")
+        peak = higher
+    return peak, weight, mixed
+
+
+@triton.jit
+def _attend_one(
+    qkv,
+    cache,
+    slots,
+    positions,
+    turn,
+    settings,
+    out,
+    log_weights,
+    rows,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    KEYS: tl.constexpr,
+    TYPE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr,
+):
+    """The last split stores the new token and attends to it. The others share the past, so none waits for another."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    slot, position = tl.load(slots + row), tl.load(positions + row).to(tl.int32)
+    window, key_scale, value_scale = tl.load(settings + 1).to(tl.int32), tl.load(settings + 2), tl.load(settings + 3)
+    scale = tl.load(settings) * key_scale
+    keys = cache + (slot * KV_HEADS + kv_head) * LENGTH * DIM
+    values = cache + ((slot + SLOTS) * KV_HEADS + kv_head) * LENGTH * DIM
+    member, channel = tl.arange(0, QUERIES), tl.arange(0, CHANNELS)[None, :]
+    head, live = kv_head * GROUP + member, (member[:, None] < GROUP) & (channel < DIM)
+    source, angles = qkv + row * WIDTH, turn + row * DIM
+    query = _as_computed(_turned(source + head[:, None] * DIM, angles, channel, rows * WIDTH, live, DIM, PARTS), TYPE)
+
+    peak = tl.full((QUERIES,), -1e30, tl.float32)
+    weight = tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, CHANNELS), tl.float32)
+    if split == SPLITS - 1:
+        key = _turned(source + (HEADS + kv_head) * DIM, angles, channel, rows * WIDTH, channel < DIM, DIM, PARTS)
+        value = _summed(source + (HEADS + KV_HEADS + kv_head) * DIM + channel, rows * WIDTH, channel < DIM, PARTS)
+        new_key, new_value = _as_cached(key / key_scale, cache), _as_cached(value / value_scale, cache)
+        tl.store(keys + position * DIM + channel, new_key, channel < DIM)
+        tl.store(values + position * DIM + channel, new_value, channel < DIM)
+        peak = _capped(tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scale, SOFTCAP)
+        weight += 1
+        mixed += new_value.to(tl.float32)
+    else:
+        oldest = tl.maximum(position + 1 - window, 0)
+        share = tl.cdiv(position - oldest, SPLITS - 1)
+        start = oldest + split * share
+        stop, here = tl.minimum(start + share, position), position + tl.zeros((1, 1), tl.int32)
+        peak, weight, mixed = _absorb(
+            query, keys, values, start, stop, here, window, scale, peak, weight, mixed, DIM, KEYS, SOFTCAP
+        )
+    weight = tl.maximum(weight, 1e-30)
+    index = (split * rows + row) * HEADS + head
+    tl.store(out + index[:, None] * DIM + channel, mixed * (value_scale / weight)[:, None], live)
+    tl.store(log_weights + index, peak + tl.log(weight), member < GROUP)
+
+
+@triton.jit
+def _store(
+    qkv,
+    cache,
+    slots,
+    positions,
+    turn,
+    settings,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LENGTH: tl.constexpr,
+):
+    token, kv_head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, CHANNELS)
+    slot, position, live = tl.load(slots), tl.load(positions + token), channel < DIM
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
+    key = _turned(source, turn + token * DIM, channel, 0, live, DIM, 1) / tl.load(settings + 2)
+    value = tl.load(source + KV_HEADS * DIM + channel, live, 0.0) / tl.load(settings + 3)
+    place = cache + (kv_head * LENGTH + position) * DIM + channel
+    tl.store(place + slot * KV_HEADS * LENGTH * DIM, _as_cached(key, cache), live)
+    tl.store(place + (slot + SLOTS) * KV_HEADS * LENGTH * DIM, _as_cached(value, cache), live)
+
+
+@triton.jit
+def _attend_several(
+    qkv,
+    cache,
+    slots,
+    positions,
+    turn,
+    settings,
+    out,
+    tokens,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    KEYS: tl.constexpr,
+    TYPE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    QUERIES: tl.constexpr,
+):
+    first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
+    kv_head, slot, past = head // (HEADS // KV_HEADS), tl.load(slots), tl.load(positions).to(tl.int32)
+    window, scale = tl.load(settings + 1).to(tl.int32), tl.load(settings) * tl.load(settings + 2)
+    wanted, channel = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, CHANNELS)[None, :]
+    token, live = tl.minimum(wanted, tokens - 1).to(tl.int32), (wanted < tokens) & (channel < DIM)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    _, weight, mixed = _absorb(
+        _as_computed(_turned(source, turn + token * DIM, channel, 0, live, DIM, 1), TYPE),
+        cache + (slot * KV_HEADS + kv_head) * LENGTH * DIM,
+        cache + ((slot + SLOTS) * KV_HEADS + kv_head) * LENGTH * DIM,
+        tl.maximum(past + first + 1 - window, 0),
+        past + tl.minimum(first + QUERIES, tokens).to(tl.int32),
+        past + token,
+        window,
+        scale,
+        tl.full((QUERIES,), -1e30, tl.float32),
+        tl.zeros((QUERIES,), tl.float32),
+        tl.zeros((QUERIES, CHANNELS), tl.float32),
+        DIM,
+        KEYS,
+        SOFTCAP,
+    )
+    tl.store(out + (token * HEADS + head) * DIM + channel, mixed * (tl.load(settings + 3) / weight)[:, None], live)

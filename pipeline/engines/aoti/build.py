@@ -1,0 +1,80 @@
+"""Writes the weights one layer at a time, and compiles a program for each kind of layer."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from pipeline.config import Recipe
+from pipeline.console import track
+from pipeline.engines.aoti.compiling import Compiler
+from pipeline.engines.aoti.described import DescribedModel, lora_ranks, lora_weights
+from pipeline.engines.aoti.options import Options, require_compiler
+from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Plan, Setup, Weights, layer_file
+from pipeline.engines.building import BuildJob
+from pipeline.engines.opening import load_adapters
+from pipeline.models.architecture import Architecture
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.families import describe
+from pipeline.models.lora import Adapter
+
+
+def build(job: BuildJob[Options]) -> dict[str, Any]:
+    require_compiler()
+    checkpoint, sizes, recipe = Checkpoint(job.checkpoint), describe(job.info.model_config), job.info.recipe
+    device, dtype = job.options.resolved_device, job.options.compute_type(job.info.model_config)
+    model: Any
+    if isinstance(sizes, Architecture):
+        model = DescribedModel(checkpoint, getattr(torch, dtype))
+        ranks = lora_ranks(sizes, load_adapters(job.output, job.info.model_config, job.adapters))
+        parts = 1 if device == "cpu" else 8 if recipe.group_size else 4
+    else:
+        from pipeline.engines.aoti.traced import TracedModel
+
+        model, ranks, parts = TracedModel(checkpoint, getattr(torch, dtype), job.limits.max_seq_len), {}, 1
+    slots = job.limits.max_batch_size * job.limits.max_beam_width
+    setup = Setup(
+        device=device,
+        dtype=dtype,
+        fp8_cache=recipe.kv_cache == "fp8",
+        cache_shape=(2, slots, model.kv_heads, job.limits.max_seq_len, model.head_dim),
+        parts=parts,
+    )
+    lora = lora_weights(checkpoint.arch, Adapter({}), 0, ranks, setup) if ranks else {}
+    compiler, programs = Compiler(job.output, setup, sizes.hidden), []
+    types = _write(job.output / ENTRY_FILE, model.entry())
+    for layer in track(range(sizes.layers), "Writing layers"):
+        block = model.layer(layer)
+        types += _write(job.output / layer_file(layer), block.tensors)
+        programs.append(compiler.layer(block, lora))
+    head = model.head()
+    types += _write(job.output / HEAD_FILE, head.tensors)
+    compiler.head(head)
+    prefill, decode = zip(*programs, strict=True)
+    emulated = _emulated(recipe, setup)
+    return Plan(
+        setup=setup, prefill=prefill, decode=decode, lora_ranks=ranks, tensor_types=dict(types), emulated=emulated
+    ).plain()
+
+
+def _write(path: Path, tensors: Weights) -> Counter[str]:
+    """Returns how many matrices of each type there were."""
+    path.parent.mkdir(exist_ok=True)
+    save_file(tensors, path)
+    types = (str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items() if name.endswith(".values"))
+    return Counter("int4" if name == "uint8" else name for name in types)
+
+
+def _emulated(recipe: Recipe, setup: Setup) -> tuple[str, ...]:
+    notes = {
+        f"Quantized weights are expanded to {setup.dtype} when the engine opens.": (
+            not setup.cuda and (recipe.format, recipe.head) != ("none", "none")
+        ),
+        f"Activations are rounded to FP8, but multiplied in {setup.dtype}.": (
+            recipe.format == "fp8" and (not setup.cuda or setup.dtype == "float32")
+        ),
+        f"Keys and values are rounded to FP8, but kept in {setup.dtype}.": setup.fp8_cache and not setup.cuda,
+    }
+    return tuple(note for note, applies in notes.items() if applies)

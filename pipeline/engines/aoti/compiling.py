@@ -1,0 +1,148 @@
+"""Compiles blocks into packages, once for each kind."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.export import Dim
+
+from pipeline import machine
+from pipeline.console import working
+from pipeline.engines.aoti.linears import in_order, place
+from pipeline.engines.aoti.plan import CHUNK, Block, Setup, Step, Weights, program_file
+from pipeline.files import sha256
+
+
+class _Program(torch.nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs: list[Tensor], weights: list[Tensor]) -> Tensor:
+        return self.function(inputs, weights)
+
+
+class Compiler:
+    """Writes programs into an engine folder.
+
+    A program holds no weights, so other builds often need the same one. Packages are therefore also kept in
+    Inductor's cache folder, under a digest of everything that they depend on.
+    """
+
+    def __init__(self, output: Path, setup: Setup, hidden: int) -> None:
+        self.output, self.setup, self.hidden = output, setup, hidden
+        self._names: dict[str, str] = {}
+        self._context = [
+            setup.plain(),
+            hidden,
+            machine.versions("torch", "triton", "transformers"),
+            machine.hardware(setup.device),
+            [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+        ]
+
+    def layer(self, block: Block, lora: Weights) -> tuple[str, str]:
+        """The names of the programs for prefill and for decoding. On a CPU they are one."""
+        weights = place(block.tensors, self.setup) | lora
+        if not self.setup.cuda:
+            return (self._layer("layer", block, weights, rows=True, new=True),) * 2
+        return (
+            self._layer("prefill", block, weights, rows=False, new=True),
+            self._layer("decode", block, weights, rows=True, new=False),
+        )
+
+    def head(self, block: Block) -> None:
+        weights = place(block.tensors, self.setup)
+
+        def function(inputs: list[Tensor], values: list[Tensor]) -> Tensor:
+            return block.function(inputs[0], dict(zip(sorted(weights), values, strict=True)), self.setup)
+
+        x = torch.zeros(2, self.hidden, device=self.setup.device)
+        tokens = Dim("tokens", min=1, max=max(CHUNK, self.setup.cache_shape[1]))
+        self._compile("head", self._digest("head", block, weights), function, [x], [{0: tokens}], weights)
+
+    def _layer(self, job: str, block: Block, weights: Weights, *, rows: bool, new: bool) -> str:
+        """`rows` and `new` say which of those two counts may be other than 1."""
+        digest = self._digest(job, block, weights)
+        if digest in self._names:
+            return self._names[digest]
+        setup, decoding = self.setup, not new
+        name = self._names[digest] = f"{job}-{sum(known.startswith(job) for known in self._names.values())}"
+
+        def function(inputs: list[Tensor], values: list[Tensor]) -> Tensor:
+            named = dict(zip(sorted(weights), values, strict=True))
+            return block.function(inputs[0], Step(*inputs[1:]), named, setup, decoding)
+
+        _, slots, _, length, head_dim = setup.cache_shape
+        # Inductor tunes its kernels for the sizes of the example.
+        counts = (2 if rows else 1, 128 if new else 1)
+        with torch.device(setup.device):
+            inputs = [
+                torch.zeros(setup.parts if decoding else 1, *counts, self.hidden),
+                torch.empty(setup.cache_shape, dtype=setup.cache_type),
+                torch.zeros(counts[0], dtype=torch.int64),
+                torch.zeros(counts, dtype=torch.int64),
+                torch.zeros(*counts, 2, head_dim // 2),
+                torch.arange(1 if setup.cuda else 200),
+            ]
+        row = Dim("rows", min=1, max=max(slots, 4)) if rows else Dim.STATIC
+        token = Dim("new", min=1, max=CHUNK) if new else Dim.STATIC
+        span = Dim.STATIC if setup.cuda else Dim("span", min=1, max=max(length, CHUNK))
+        shapes = [{1: row, 2: token}, None, {0: row}, {0: row, 1: token}, {0: row, 1: token}, {0: span}]
+        self._compile(name, digest, function, inputs, shapes, weights)
+        return name
+
+    def _digest(self, job: str, block: Block, weights: Weights) -> str:
+        types = {name: (tensor.shape, str(tensor.dtype)) for name, tensor in weights.items()}
+        return hashlib.sha256(json.dumps([self._context, job, block.kind, types], sort_keys=True).encode()).hexdigest()
+
+    def _compile(
+        self,
+        name: str,
+        digest: str,
+        function: Callable[..., Tensor],
+        inputs: list[Tensor],
+        shapes: Sequence[Any],
+        weights: Weights,
+    ) -> None:
+        kept = Path(cache_dir()) / "enginesmith" / f"{digest}.pt2"
+        kept.parent.mkdir(exist_ok=True)
+        with FileLock(kept.with_suffix(".lock")):
+            if not kept.exists():
+                with working(f"Compiling {name}"), torch.no_grad():
+                    exported = torch.export.export(
+                        _Program(function),
+                        (inputs, in_order(weights)),
+                        dynamic_shapes=(list(shapes), [None] * len(weights)),
+                        strict=False,
+                    )
+                    partial = kept.with_name(f"{digest}-partial.pt2")
+                    torch._inductor.aoti_compile_and_package(
+                        exported, package_path=str(partial), inductor_configs=_inductor_settings(self.setup)
+                    )
+                partial.replace(kept)
+        target = self.output / program_file(name)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(kept, target)
+
+
+def _inductor_settings(setup: Setup) -> dict[str, Any]:
+    return {
+        # The wrapper only launches kernels, and optimising it would be most of the build.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        # Otherwise Inductor compiles and loads a trial program for each vector extension, even for a GPU.
+        "cpp.vec_isa_ok": not setup.cuda,
+        "cpp.dynamic_threads": True,
+        # Sums over parts and splits are unrolled, so that they fuse into the kernel that reads them.
+        "unroll_reductions_threshold": 17,
+        # Padding would copy a weight at every call.
+        "shape_padding": False,
+        # A pool of workers takes longer to start than these few kernels take to compile.
+        "compile_threads": 1,
+    }

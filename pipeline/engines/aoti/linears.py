@@ -1,0 +1,115 @@
+"""Linear layers: how they are stored, and their product.
+
+The layer `name` is the tensor `name.values` [out, in] and, where it has them, `name.scales` [groups, out],
+`name.bias`, `name.pre_scale`, `name.input_scale`, `name.lora_a` and `name.lora_b`. INT4 values are uint8
+[out / 2, in]: the low nibbles are the first half of the rows.
+"""
+
+import torch
+from torch import Tensor
+
+from pipeline.engines.aoti.plan import Setup, Weights
+from pipeline.models.weights import FP8_MAX, Linear
+
+FIELDS = ("values", "scales", "bias", "pre_scale", "input_scale")
+
+
+def pack(name: str, linear: Linear, dtype: torch.dtype) -> Weights:
+    values = linear.values
+    if linear.kind == "int4":
+        low, high = values.view(torch.uint8).chunk(2)
+        values = (low & 15) | (high << 4)
+    elif linear.kind == "float" and values.itemsize > dtype.itemsize:
+        values = values.to(dtype)
+    scales = None if linear.scales is None else linear.scales.T
+    fields = zip(FIELDS, (values, scales, linear.bias, linear.pre_scale, linear.input_scale), strict=True)
+    return {f"{name}.{field}": tensor.contiguous() for field, tensor in fields if tensor is not None}
+
+
+def place(stored: Weights, setup: Setup) -> Weights:
+    """Stored tensors as a program takes them.
+
+    On a GPU they stay quantized. On a CPU every linear layer becomes floats with a bias, which is faster than
+    expanding it at each step, and lets formats and families share a program.
+    """
+    weights = dict(stored)
+    for name in [key.removesuffix(".values") for key in stored if key.endswith(".values")]:
+        if not setup.cuda:
+            matrix = _expand(weights[f"{name}.values"], weights.pop(f"{name}.scales", None))
+            if (pre_scale := weights.pop(f"{name}.pre_scale", None)) is not None:
+                matrix = matrix * pre_scale
+            weights[f"{name}.values"] = matrix.to(setup.compute)
+            weights.setdefault(f"{name}.bias", torch.zeros(len(matrix)))
+        elif f"{name}.scales" not in weights:
+            weights[f"{name}.values"] = weights[f"{name}.values"].to(setup.compute)
+    return {name: tensor.to(setup.device) for name, tensor in weights.items()}
+
+
+def in_order(weights: Weights) -> list[Tensor]:
+    return [weights[name] for name in sorted(weights)]
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+
+def project(
+    x: Tensor,
+    weights: Weights,
+    name: str,
+    setup: Setup,
+    decoding: bool,
+    residual: Tensor | None = None,
+    parts: int | None = None,
+) -> Tensor:
+    """float32 [..., in] to float32 [parts, ..., out], whose sum over the parts is the layer's output plus `residual`.
+
+    With few tokens, a GPU is kept busy only if the columns are split too. Whichever kernel comes next adds the
+    parts up as it reads them, so that costs no launch. Otherwise there is one part.
+    """
+    values = weights[f"{name}.values"]
+    scales, bias, pre_scale, input_scale = (weights.get(f"{name}.{field}") for field in FIELDS[1:])
+    if f"{name}.lora_a" in weights:
+        update = (x.to(setup.compute) @ weights[f"{name}.lora_a"].T @ weights[f"{name}.lora_b"].T).float()
+        residual = update if residual is None else residual + update
+    if pre_scale is not None:
+        x = x * pre_scale
+    if input_scale is not None:
+        x = to_fp8(x / input_scale)
+        # FP8 tensor cores keep fewer bits of their sums than strict precision allows.
+        if not setup.cuda or setup.dtype == "float32":
+            x, input_scale = x.float() * input_scale, None
+    rows = (x.to(setup.compute) if input_scale is None else x).flatten(0, -2)
+    if setup.cuda and decoding:
+        from pipeline.engines.aoti.product_kernel import product
+
+        return product(rows, values, scales, input_scale, bias, residual, parts).unflatten(1, x.shape[:-1])
+    if input_scale is not None and scales is not None:
+        one = torch.ones((), device=x.device)
+        y = torch._scaled_mm(rows, values.T, input_scale, one, out_dtype=torch.float32) * scales
+    else:
+        y = (rows @ _expand(values, scales).to(setup.compute).T).float()
+    y = (y if bias is None else y + bias).unflatten(0, x.shape[:-1])
+    return (y if residual is None else y + residual)[None]
+
+
+def look_up(ids: Tensor, weights: Weights, name: str) -> Tensor:
+    """Rows `ids` [n] of a matrix, as float32 [n, in]."""
+    values, scales = weights[f"{name}.values"], weights.get(f"{name}.scales")
+    if scales is None:
+        return values[ids].float()
+    rows = values.view(torch.int8)[ids % len(values)]
+    if values.dtype == torch.uint8:
+        rows = torch.where(ids[:, None] < len(values), rows << 4, rows) >> 4
+    else:
+        rows = rows.view(values.dtype)
+    return _expand(rows, scales[:, ids])
+
+
+def _expand(values: Tensor, scales: Tensor | None) -> Tensor:
+    if scales is None:
+        return values
+    if values.dtype == torch.uint8:
+        shifts = 4 * torch.arange(2, device=values.device, dtype=torch.uint8)[:, None, None]
+        values = (((values >> shifts) & 15 ^ 8).float() - 8).flatten(0, 1)
+    return (values.float().unflatten(1, (len(scales), -1)) * scales.T[..., None]).flatten(1)

@@ -1,0 +1,80 @@
+"""What the build tells the runner, and how the two call a compiled program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.config import Dtype, Record
+
+CHUNK = 512  # the most tokens in one pass of a prefill
+ENTRY_FILE, HEAD_FILE = "weights/entry.safetensors", "weights/head.safetensors"
+Weights = dict[str, Tensor]
+
+
+def layer_file(layer: int) -> str:
+    return f"weights/layer-{layer}.safetensors"
+
+
+def program_file(name: str) -> str:
+    return f"programs/{name}.pt2"
+
+
+class Setup(Record):
+    """What all programs of an engine have in common."""
+
+    device: str
+    dtype: Dtype
+    fp8_cache: bool
+    cache_shape: tuple[int, int, int, int, int]  # of one layer: keys and values, slots, kv_heads, tokens, head_dim
+    parts: int  # of the residual stream in a decode step; see `linears.project`
+
+    @property
+    def cuda(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def compute(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def cache_type(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache and self.cuda else self.compute
+
+
+class Plan(Record):
+    """The manifest's `details`."""
+
+    version: Literal[1] = 1  # of the weight files and of the programs' inputs
+    setup: Setup
+    prefill: tuple[str, ...]  # the program of each layer
+    decode: tuple[str, ...]
+    lora_ranks: dict[str, int]  # by role
+    tensor_types: dict[str, int]
+    emulated: tuple[str, ...]
+
+
+class Step(NamedTuple):
+    """The inputs of a layer's program, between the residual stream and the weights."""
+
+    cache: Tensor
+    slots: Tensor  # int64 [rows]: where in the cache each row lives
+    positions: Tensor  # int64 [rows, new]: where in its slot each token goes
+    turn: Tensor  # float32 [rows, new, 2, head_dim / 2]: RoPE's cosines and sines
+    span: Tensor  # int64 0, 1, ... up to the longest row, which bounds attention on the CPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """A layer or the head. Blocks with one `kind` and tensors of the same shapes and types share a program.
+
+    A layer is `function(stream, step, weights, setup, decoding)`, and returns the next stream: float32
+    [parts, rows, new, hidden], whose sum over the parts is the residual. The head is `function(x, weights, setup)`,
+    from float32 [tokens, hidden] to float32 logits.
+    """
+
+    kind: str
+    function: Callable[..., Tensor]
+    tensors: Weights

@@ -1,0 +1,141 @@
+"""A Triton product for few tokens, which reads each weight once, in its stored format."""
+
+# Triton reads annotations, so its kernels carry only its own.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+_TOKENS = 16  # the narrowest tile of a tensor core
+# By the type of the weights: rows and bytes per row in a tile, warps, blocks to aim for, most parts. Tuned on an H200.
+_FLOAT_TILE = (64, 256, 4, 256, 4)
+_TILES = {torch.int8: (32, 256, 2, 512, 4), torch.uint8: (32, 128, 2, 1024, 8)}
+
+
+def product(
+    x: Tensor,
+    values: Tensor,
+    scales: Tensor | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    parts: int | None,
+) -> Tensor:
+    """`x` is [tokens, in]. Returns float32 [parts, tokens, out]; see `linears` for the layouts."""
+    (tokens, columns), packed = x.shape, values.dtype == torch.uint8
+    tile_rows, tile_bytes, warps, blocks, most_parts = _TILES.get(values.dtype, _FLOAT_TILE)
+    tile_columns = columns // len(scales) if packed and scales is not None else tile_bytes // values.itemsize
+    tiles = -(-len(values) // tile_rows)
+    parts = parts or max(1, min(round(blocks / tiles), most_parts, columns // tile_columns))
+    out = x.new_empty((parts, tokens, len(values) * (2 if packed else 1)), dtype=torch.float32)
+    wrap_triton(_product)[tiles, parts, (tokens + _TOKENS - 1) // _TOKENS](
+        x.contiguous(),
+        values,
+        scales,
+        input_scale,
+        bias,
+        None if residual is None else residual.contiguous(),
+        out,
+        tokens,
+        out.shape[2],
+        columns,
+        packed,
+        parts,
+        _TOKENS,
+        tile_rows,
+        tile_columns,
+        num_warps=warps,
+        num_stages=2 if x.dtype == torch.float32 else 3,
+    )
+    return out
+
+
+@triton.jit
+def _nibbles(packed):
+    """Low and high nibbles as bfloat16. 0x4308 is 136, and a nibble XORed into it gives 136 plus its signed value."""
+    low, high = tl.inline_asm_elementwise(
+        "{ .reg .b32 a, b; prmt.b32 a, $4, 0, 0x4140; prmt.b32 b, $4, 0, 0x4342; "
+        "lop3.b32 $0, a, 0x000f000f, 0x43084308, 0x6a; lop3.b32 $1, b, 0x000f000f, 0x43084308, 0x6a; "
+        "shr.b32 a, a, 4; shr.b32 b, b, 4; "
+        "lop3.b32 $2, a, 0x000f000f, 0x43084308, 0x6a; lop3.b32 $3, b, 0x000f000f, 0x43084308, 0x6a; }",
+        "=r,=r,=r,=r,r",
+        [packed],
+        (tl.bfloat16, tl.bfloat16),
+        True,
+        4,
+    )
+    zero = tl.full((1, 1), 136, tl.bfloat16)
+    return low - zero, high - zero
+
+
+@triton.jit
+def _addend(bias, residual, row, token, live, OUT: tl.constexpr):
+    total = tl.zeros(live.shape, tl.float32)
+    if bias is not None:
+        total += tl.load(bias + row + 0 * token, live, 0.0)
+    if residual is not None:
+        total += tl.load(residual + token * OUT + row, live, 0.0)
+    return total
+
+
+@triton.jit
+def _product(
+    x,
+    values,
+    scales,
+    input_scale,
+    bias,
+    residual,
+    out,
+    tokens,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    PACKED: tl.constexpr,
+    PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    # The weights are the left operand, so that the tensor core's long side is theirs.
+    STORED: tl.constexpr = OUT // 2 if PACKED else OUT
+    part = tl.program_id(1)
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    token = (tl.program_id(2) * TOKENS + tl.arange(0, TOKENS))[None, :]
+    live = (row < STORED) & (token < tokens)
+    safe_row = tl.minimum(row, STORED - 1)
+    # Everything that the end needs is asked for now, so that its latency hides behind the weights.
+    addend = _addend(bias, residual, row, token, live & (part == 0), OUT)
+    gain = tl.full((ROWS, 1), 1.0, tl.float32)
+    if PACKED:
+        upper = _addend(bias, residual, row + STORED, token, live & (part == 0), OUT)
+    elif scales is not None:
+        gain = tl.load(scales + safe_row)
+    if input_scale is not None:
+        gain *= tl.load(input_scale)
+
+    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    for tile in range(part, tl.cdiv(IN, COLUMNS), PARTS):
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)
+        source = values + safe_row.to(tl.int64) * IN + column[None, :]
+        if IN % COLUMNS == 0:
+            inputs = tl.load(x + token * IN + column[:, None], token < tokens, 0.0)
+            block = tl.load(source)
+        else:
+            inputs = tl.load(x + token * IN + column[:, None], (token < tokens) & (column[:, None] < IN), 0.0)
+            block = tl.load(source, column[None, :] < IN, 0.0)
+        if PACKED:
+            low, high = _nibbles(block)
+            group = scales + tile * OUT + safe_row
+            total += tl.dot(low.to(inputs.dtype), inputs, input_precision="ieee") * tl.load(group)
+            upper += tl.dot(high.to(inputs.dtype), inputs, input_precision="ieee") * tl.load(group + STORED)
+        else:
+            total += tl.dot(block.to(inputs.dtype), inputs, input_precision="ieee")
+
+    target = out + (part * tokens + token) * OUT + row
+    tl.store(target, total * gain + addend, live)
+    if PACKED:
+        tl.store(target + STORED, upper, live)

@@ -1,0 +1,232 @@
+"""Runs the compiled programs. On a GPU, a whole decode step is one CUDA graph."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pipeline import machine
+from pipeline.engines.aoti.cache import KvCache
+from pipeline.engines.aoti.described import lora_weights
+from pipeline.engines.aoti.linears import in_order, look_up, place
+from pipeline.engines.aoti.options import Options
+from pipeline.engines.aoti.plan import CHUNK, ENTRY_FILE, HEAD_FILE, Plan, Step, Weights, layer_file, program_file
+from pipeline.engines.opening import OpenJob, load_adapters
+from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
+from pipeline.manifest import Manifest
+from pipeline.models.families import architecture
+from pipeline.models.lora import Adapter
+from pipeline.runtime.runner import BASE, Runner
+from pipeline.runtime.stepping import Stepper, SteppingRunner
+
+_REBUILD = "Build it again here with `dvc repro`."
+
+
+def open_runner(job: OpenJob[Options]) -> Runner:
+    _check_machine(job.folder, job.manifest)
+    return SteppingRunner(AotiStepper(job), job.manifest, len(job.adapters))
+
+
+def _check_machine(folder: Path, manifest: Manifest) -> None:
+    """Native code for another torch or processor would crash rather than fail."""
+    built, torch_here = manifest.hardware, machine.version("torch")
+    if manifest.toolchain["torch"] != torch_here:
+        raise UnsupportedError(
+            f"{folder} was compiled with torch {manifest.toolchain['torch']}, but this is torch {torch_here}.",
+            f"Install that version. {_REBUILD}",
+        )
+    if built["device"] == "cuda":
+        here = machine.gpus()[0] if machine.gpus() and torch.cuda.is_available() else None
+        if here is None or str(here.sm) != built["sm"]:
+            found = f"{here.name} (sm_{here.sm})" if here else "no usable GPU"
+            raise UnsupportedError(
+                f"{folder} was compiled for {built['name']} (sm_{built['sm']}), but this machine has {found}.", _REBUILD
+            )
+    elif lacking := _extensions(built["name"]) - _extensions(machine.cpu()):
+        raise UnsupportedError(
+            f"{folder} was compiled for {built['name']}, but this processor lacks {', '.join(sorted(lacking))}.",
+            _REBUILD,
+        )
+
+
+def _extensions(cpu: str) -> set[str]:
+    return set(cpu.rpartition("(")[2].rstrip(")").split())
+
+
+class Entry:
+    """From ids to the first layer's input, in plain torch.
+
+    The tensors are `embed` (absent if the head is the embedding too) and, where the model has them, `positions`,
+    `embed_gain` (on looked-up tokens), `input_gain` (on virtual ones too), and RoPE's `frequencies` and `magnitudes`.
+    """
+
+    def __init__(self, tensors: Weights, head: Weights, vocab: int, head_dim: int) -> None:
+        self._tensors, self._vocab = tensors, vocab
+        self._matrix = (tensors, "embed") if "embed.values" in tensors else (head, "head")
+        values = self._matrix[0][f"{self._matrix[1]}.values"]
+        self.hidden = values.shape[1]
+        self.frequencies = tensors.get("frequencies", torch.zeros(head_dim // 2, device=values.device))
+        self._magnitudes = tensors.get("magnitudes", torch.ones(head_dim // 2, device=values.device))
+
+    def embed(self, ids: Tensor, positions: Tensor, table: Tensor | None) -> Tensor:
+        """[n] to float32 [n, hidden]."""
+        tensors = self._tensors
+        x = look_up(ids if table is None else ids.clamp(max=self._vocab - 1), *self._matrix)
+        if "embed_gain" in tensors:
+            x *= tensors["embed_gain"]
+        if table is not None:
+            x = torch.where(ids[:, None] < self._vocab, x, table[(ids - self._vocab).clamp(min=0)])
+        if "input_gain" in tensors:
+            x *= tensors["input_gain"]
+        return x + tensors["positions"][positions] if "positions" in tensors else x
+
+    def turn(self, positions: Tensor) -> Tensor:
+        """The angles are float64, because eviction lets these positions grow without bound."""
+        angles = positions[..., None] * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()], -2).float() * self._magnitudes
+
+
+class AotiStepper(Stepper):
+    prompt_table = True
+
+    def __init__(self, job: OpenJob[Options]) -> None:
+        try:
+            plan = Plan.parse(job.manifest.details, "details.")
+        except ConfigError as error:
+            raise ArtifactError(
+                f"{job.folder} cannot be read by this Enginesmith: {error.problem}", _REBUILD
+            ) from error
+        setup = self._setup = plan.setup
+        programs = {name: _load(job.folder / program_file(name)) for name in {*plan.prefill, *plan.decode, "head"}}
+        self._prefill, self._decode = ([programs[name] for name in names] for names in (plan.prefill, plan.decode))
+        self._vocab, self._head = job.manifest.vocab_size, programs["head"]
+        try:
+            entry, head, *layers = (
+                place(load_file(job.folder / name), setup)
+                for name in (ENTRY_FILE, HEAD_FILE, *map(layer_file, range(len(plan.decode))))
+            )
+            self._cache = KvCache(len(layers), setup)
+        except torch.OutOfMemoryError as error:
+            raise UnsupportedError(
+                f"The weights and the cache of {job.folder} do not fit in the GPU's free memory.",
+                "The cache holds engine.max_batch_size x engine.max_beam_width rows of engine.max_seq_len tokens: "
+                "lower one, or set quantize.kv_cache=fp8.",
+            ) from error
+        self._entry = Entry(entry, head, self._vocab, setup.cache_shape[4])
+        self._head_weights, self._weights = in_order(head), _weights_by_adapter(job, plan, layers)
+        self.evicts = "frequencies" in entry
+        self._span = torch.arange(setup.cache_shape[3], device=setup.device)
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if setup.cuda else None
+        self.start(1)
+
+    def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
+        if table is not None and table.shape[1] != self._entry.hidden:
+            raise InputError(
+                f"The prompt table has {table.shape[1]} columns; this model's embeddings have {self._entry.hidden}.",
+                "Use a table that was trained on this model.",
+            )
+        self._cache.start(rows)
+        self._adapter = adapter
+        self._table = None if table is None or not len(table) else torch.tensor(table, device=self._setup.device)
+
+    def extend(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        cache = self._cache
+        if any(len(new) != 1 or new[0] >= self._vocab for new in tokens):
+            last = [self._feed(row, new)[-1][-1:] for row, new in enumerate(tokens)]
+            return self._logits(torch.cat(last)).cpu().numpy()
+        positions = [cache.reserve(row, 1) for row in range(len(tokens))]
+        inputs = [[new[0] for new in tokens], cache.slots, positions, [place + cache.shift for place in positions]]
+        return self._replay(inputs) if self._setup.cuda else self._step(torch.tensor(inputs)).numpy()
+
+    def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
+        return np.concatenate([self._logits(chunk).cpu().numpy() for chunk in self._feed(0, tokens)])
+
+    def reorder(self, parents: Sequence[int]) -> None:
+        self._cache.reorder(parents)
+
+    def evict(self, keep: int, drop: int) -> None:
+        if not self.evicts:
+            super().evict(keep, drop)
+        self._cache.evict(keep, drop, self._entry.frequencies)
+
+    def memory_mb(self) -> float | None:
+        return torch.cuda.max_memory_reserved() / 2**20 if self._setup.cuda else None
+
+    def close(self) -> None:
+        # The graphs go first: they point into the programs and the tensors.
+        for name in ("_graphs", "_prefill", "_decode", "_head", "_weights", "_head_weights", "_entry", "_cache"):
+            vars(self).pop(name, None)
+        if self._setup.cuda:
+            torch.cuda.empty_cache()
+
+    def _feed(self, row: int, tokens: Sequence[int]) -> list[Tensor]:
+        """Prefill one row. Returns [new, hidden] for each chunk."""
+        cache, device, kept = self._cache, self._setup.device, []
+        slot = torch.tensor([cache.slots[row]], device=device)
+        for start in range(0, len(tokens), CHUNK):
+            ids = torch.tensor(tokens[start : start + CHUNK], device=device)
+            first = cache.reserve(row, len(ids))
+            positions = torch.arange(first, first + len(ids), device=device)
+            stream = self._entry.embed(ids, positions, self._table)[None, None]
+            kept.append(self._layers(self._prefill, stream, slot, positions[None], positions[None] + cache.shift))
+        return kept
+
+    def _step(self, inputs: Tensor) -> Tensor:
+        """`inputs` is int64 [4, rows]: ids, slots, positions, and positions for RoPE."""
+        # Copies, because a program expects each input to start on a 16-byte boundary.
+        ids, slots, positions, turned = inputs[0], inputs[1].clone(), inputs[2].clone(), inputs[3]
+        x = self._entry.embed(ids, positions, None)
+        stream = torch.nn.functional.pad(x[None, :, None], (0, 0, 0, 0, 0, 0, 0, self._setup.parts - 1))
+        return self._logits(self._layers(self._decode, stream, slots, positions[:, None], turned[:, None]))
+
+    def _layers(self, programs: list[Any], stream: Tensor, slots: Tensor, positions: Tensor, turned: Tensor) -> Tensor:
+        """Returns [rows * new, hidden]."""
+        turn, span = self._entry.turn(turned), self._span[: 1 if self._setup.cuda else max(self._cache.lengths)]
+        for program, cache, weights in zip(programs, self._cache.layers, self._weights[self._adapter], strict=True):
+            (stream,) = program.run([stream, *Step(cache, slots, positions, turn, span), *weights])
+        return stream.sum(0).flatten(0, 1)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._head.run([hidden, *self._head_weights])[0]
+
+    def _replay(self, inputs: list[list[int]]) -> np.ndarray:
+        key = (len(inputs[0]), self._adapter)
+        if key not in self._graphs:
+            given = torch.tensor(inputs).pin_memory()
+            # A plain run loads the kernels, which a capture cannot. The replay writes the same keys again.
+            logits = self._step(given.cuda()).cpu().pin_memory()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool):
+                logits.copy_(self._step(given.cuda(non_blocking=True)), non_blocking=True)
+            self._graphs[key] = graph, given, logits
+        graph, given, logits = self._graphs[key]
+        given.numpy()[:] = inputs
+        graph.replay()
+        torch.cuda.current_stream().synchronize()
+        return logits.numpy()
+
+
+def _load(package: Path) -> Any:
+    """`aoti_load_package` would compile trial programs to learn the processor's extensions, so use what it wraps."""
+    single_threaded, runners, current_device = True, 1, -1
+    return torch._C._aoti.AOTIModelPackageLoader(str(package), "model", single_threaded, runners, current_device)
+
+
+def _weights_by_adapter(job: OpenJob[Options], plan: Plan, layers: list[Weights]) -> dict[int, list[list[Tensor]]]:
+    """For each uid, the weight inputs of each layer. The base model is an adapter of zeros."""
+    if not job.adapters:
+        return {BASE: [in_order(layer) for layer in layers]}
+    arch = architecture(job.manifest.model_config)
+    adapters = [Adapter({}), *load_adapters(job.folder, job.manifest.model_config, job.adapters)]
+    return {
+        uid: [
+            in_order(layer | lora_weights(arch, adapter, index, plan.lora_ranks, plan.setup))
+            for index, layer in enumerate(layers)
+        ]
+        for uid, adapter in enumerate(adapters, BASE)
+    }
