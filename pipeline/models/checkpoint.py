@@ -96,7 +96,7 @@ class Checkpoint:
     def kv_scales(self, attention: str) -> tuple[Tensor, Tensor] | None:
         """The scalar scales of the FP8 cache of an attention module: keys (after RoPE) and values."""
         for key, value in (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale")):
-            if self.has(f"{attention}.{key}"):
+            if self.has(f"{attention}.{key}") and self.has(f"{attention}.{value}"):
                 keys, values = (self.tensor(f"{attention}.{name}").float().reshape(()) for name in (key, value))
                 return keys, values
         return None
