@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from pipeline.config import Needs
+from pipeline.engines.building import build_engine
 from pipeline.engines.opening import open_engine
 from pipeline.engines.tensorrt_llm.checkpoint import export_checkpoint
 from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, Worker, WorkerError
@@ -27,7 +28,7 @@ from pipeline.runtime.runner import Prompt, Sampling
 from tests import tensorrt_llm_standin as standin
 from tests import tiny
 from tests.test_contract import GREEDY, PROMPTS, TEXT, beams, kl
-from tests.zoo import LIMITS, recipe_for
+from tests.zoo import LIMITS, engine_options, recipe_for
 
 BACKENDS = ["tensorrt", "pytorch"]
 WINDOWS = tiny.token_rows([16] * 3, seed=4)
@@ -112,6 +113,19 @@ def test_chatglm_gets_its_code_and_its_version_only_with_consent(zoo, tmp_path, 
     assert calls("ChatGLMForCausalLM.from_hugging_face")[0]["chatglm_version"] == "chatglm3"
     assert calls("quantize_and_export")[0]["model_dir"] == "chatglm2"
     assert all("modeling.py" in view["files"] for view in calls("view"))
+
+
+def test_the_first_chatglm_is_built_without_fused_attention(zoo, tmp_path, calls):
+    model = with_remote_code(zoo.model("chatglm"), tmp_path / "model")
+    (model / "tokenizer.model").rename(model / "ice_text.model")
+    sizes = {"position_encoding_2d": True, "vocab_size": tiny.VOCAB, "inner_hidden_size": 128}
+    write_json(model / "config.json", read_json(model / "config.json") | sizes)
+    export(model, tmp_path / "checkpoint", recipe_for(), trust=True)
+    options = engine_options("tensorrt_llm", command=standin.command(), timing_cache=None)
+    build_engine(tmp_path / "checkpoint", tmp_path / "engine", options, LIMITS)
+    assert calls("ChatGLMForCausalLM.from_hugging_face")[0]["chatglm_version"] == "chatglm"
+    assert calls("trtllm-build")[0]["context_fmha"] == "disable"
+    assert calls("ModelRunnerCpp.generate")
 
 
 def test_the_stand_in_rejects_remote_code_and_what_the_contract_lacks(zoo, tmp_path):
