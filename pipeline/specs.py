@@ -112,3 +112,5 @@ class BenchmarkSpec(Spec):
 class ReportSpec(Spec):
     name: str
     thresholds: Thresholds
+    approved_folder: str  # where this target's approved goldens are, or would be
+    approved_files: dict[str, str]  # name: SHA-256

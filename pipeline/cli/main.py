@@ -12,9 +12,15 @@ from pipeline.errors import EnginesmithError
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments) -> int | None`.
 COMMANDS = {
+    "init": "make a new project",
     "doctor": "show what this machine can build, and how to mend each lack",
     "generate": "run an engine, or the original model, on prompts",
     "chat": "hold an endless conversation with an engine",
+    "approve": "keep this build's goldens in Git, as the answers that later builds must give",
+    "verify": "replay goldens against an engine, and fail on a difference",
+    "compare": "rank experiments by quality, speed and size",
+    "sweep": "run many experiments on Ray",
+    "export": "write a folder to deploy",
     "stage": "run one stage of the pipeline (dvc.yaml calls this)",
 }
 

@@ -23,6 +23,12 @@ def code_digests(*modules: str) -> dict[str, str]:
     return {name: hashlib.sha256(_source(name) or b"").hexdigest()[:12] for name in sorted(found)}
 
 
+def data_digests(folder: str) -> dict[str, str]:
+    """The same for a folder of the package that is read and not imported, such as templates."""
+    files = {f"pipeline/{folder}/{path.name}": path.read_bytes() for path in sorted((_PACKAGE / folder).iterdir())}
+    return {name: hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:12] for name, data in files.items()}
+
+
 @cache
 def _source(module: str) -> bytes | None:
     path = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py")

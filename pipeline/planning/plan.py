@@ -10,9 +10,11 @@ from pipeline.config import Config
 from pipeline.engines.base import Target
 from pipeline.engines.registry import engine, module_name, parse_options
 from pipeline.errors import ConfigError, InputError, UnsupportedError
+from pipeline.evaluation.approval import approved_folder
+from pipeline.files import folder_files
 from pipeline.models.adapter_config import check_adapter_config
 from pipeline.models.templates import prompt_template
-from pipeline.planning.code import code_digests
+from pipeline.planning.code import code_digests, data_digests
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.target import resolve_target
 from pipeline.planning.thresholds import resolve_thresholds
@@ -113,9 +115,7 @@ class _Specs:
             "golden": self._golden(),
             "evaluate": self._evaluate(),
             "benchmark": self._benchmark(),
-            "report": specs.ReportSpec(
-                **self._key("report"), name=self.name, thresholds=resolve_thresholds(self.target)
-            ),
+            "report": self._report(),
         }
 
     def _key(
@@ -213,4 +213,20 @@ class _Specs:
             benchmark=replace(self.config.benchmark, baseline=baseline),
             device=device,
             trust_remote_code=self.config.model.trust_remote_code,
+        )
+
+    def _report(self) -> specs.ReportSpec:
+        sources = [adapter.source for adapter in self.adapters]
+        merged, runtime = (sources, []) if self.merges else ([], sources)
+        folder = approved_folder(self.name, self.target.recipe, self.options.plain(), merged, runtime)
+        approved = {name: self.pins.file(path) for name, path in folder_files(locate(folder)).items()}
+        # Only to replay approved goldens does this stage run the engine.
+        key = self._key("report", parts=("options", "runner") * bool(approved))
+        key["code"] |= data_digests("reporting/templates")
+        return specs.ReportSpec(
+            **key,
+            name=self.name,
+            thresholds=resolve_thresholds(self.target),
+            approved_folder=folder,
+            approved_files=approved,
         )

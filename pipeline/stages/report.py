@@ -1,20 +1,56 @@
 """The verdict, and the page and summary for people."""
 
+from pipeline.console import working
+from pipeline.engines.verifying import verify_engine
+from pipeline.errors import InputError, UnsupportedError
 from pipeline.evaluation.goldens import INDEX
-from pipeline.evaluation.verdict import judge
+from pipeline.evaluation.replay import Replay
+from pipeline.evaluation.verdict import Check, judge
 from pipeline.files import read_json, write_json, write_text
 from pipeline.manifest import read_manifest
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.reporting.page import Findings, report_page
 from pipeline.reporting.summary import summary
+from pipeline.sources.locations import locate
 from pipeline.specs import ReportSpec
-from pipeline.stages.workspace import ENGINE, QUALITY, REPORT, SPEED, SUMMARY, VERDICT, golden_folder, output, read_spec
+from pipeline.stages import workspace
+from pipeline.stages.workspace import ENGINE, KL_PLOT, LAYER_PLOT, QUALITY, REFERENCE, REPORT, SPEED, SUMMARY, VERDICT
+
+PAGE = "index.html"
 
 
 def run() -> None:
-    spec = read_spec("report", ReportSpec)
-    quality, speed, golden = read_json(QUALITY), read_json(SPEED), golden_folder()
-    verdict = judge(quality, speed, spec.thresholds)
-    files = {"engine": ENGINE, "goldens": golden, "report": REPORT / "index.html"}
-    with output(REPORT) as folder:
-        text = summary(spec.name, read_manifest(ENGINE), read_json(golden / INDEX), quality, speed, files)
+    spec, manifest = workspace.read_spec("report", ReportSpec), read_manifest(ENGINE)
+    quality, speed, golden = read_json(QUALITY), read_json(SPEED), workspace.golden_folder()
+    approved, checks = _replay_approved(spec.approved_folder) if spec.approved_files else (None, ())
+    findings = Findings(
+        name=spec.name,
+        manifest=manifest,
+        tokenizer=Tokenizer.read(ENGINE),
+        verdict=judge(quality, speed, spec.thresholds, checks),
+        quality=quality,
+        speed=speed,
+        kl_plot=read_json(KL_PLOT),
+        layer_plot=read_json(LAYER_PLOT),
+        golden=golden,
+        reference_golden=REFERENCE / "golden",
+        approved=approved,
+    )
+    files = {"engine": ENGINE, "goldens": golden, "report": REPORT / PAGE}
+    with workspace.output(REPORT) as folder:
+        write_text(folder / PAGE, report_page(findings))
+        text = summary(spec.name, manifest, read_json(golden / INDEX), quality, speed, files)
         write_text(folder / SUMMARY.name, text)
-    write_json(VERDICT, verdict)
+    write_json(VERDICT, findings.verdict)
+
+
+def _replay_approved(folder: str) -> tuple[Replay | None, tuple[Check, ...]]:
+    """Goldens that this engine cannot run fail the verdict and not the stage, so that new ones can be approved."""
+    try:
+        with working(f"Replaying {folder}"):
+            replay = verify_engine(ENGINE, locate(folder))
+    except (InputError, UnsupportedError) as error:
+        problem = error.problem.replace(str(locate(folder)), folder)
+        reason = f"{folder} cannot be replayed: {problem} `enginesmith approve` replaces it"
+        return None, (Check(name="approved", passed=False, reason=reason),)
+    return replay, (replay.check(folder),)

@@ -1,0 +1,134 @@
+"""Reads what an engine is expected to say: a golden folder, or bare `inputId-*` and `outputId-*` arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import ArtifactError, InputError
+from pipeline.evaluation import dialogue
+from pipeline.evaluation.approval import read_versioned
+from pipeline.evaluation.goldens import FORMAT_VERSION, INDEX, Case, case_names, variant
+from pipeline.files import read_json
+from pipeline.runtime.runner import BASE, Sampling
+from pipeline.sources.tokens import read_array, read_token_rows, strip_fill
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    name: str
+    case: Case
+    sampling: Sampling
+    adapter: int = BASE
+    texts: Sequence[str] = ()  # the prompts as they were written, where that is known
+    cut: bool = False  # an answer with no end token may have been cut short by the width of its array
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpectedConversation:
+    questions: list[str]
+    case: Case
+    sampling: Sampling
+    cache: int
+    sinks: int
+
+
+@dataclass(frozen=True)
+class Expectations:
+    cases: list[Expected]
+    conversation: ExpectedConversation | None = None
+
+
+def read_expectations(
+    folder: Path, end_ids: Sequence[int], *, fill: int | None = None, max_new_tokens: int | None = None
+) -> Expectations:
+    """`fill` and `max_new_tokens` concern bare arrays alone, which record neither."""
+    if (folder / INDEX).exists():
+        try:
+            found = Expectations(_indexed(folder), _conversation(folder / dialogue.FOLDER))
+        except (KeyError, TypeError, IndexError) as error:
+            raise ArtifactError(f"The goldens in {folder} are damaged: {error!r}.", "Restore them.") from error
+    else:
+        paths = sorted(folder.glob("outputId-*.npy"))
+        found = Expectations([_bare(path, end_ids, fill, max_new_tokens) for path in paths])
+    if not found.cases:
+        raise InputError(
+            f"{folder} holds no goldens.", "Name a folder with inputId-<case>.npy and outputId-<case>.npy in it."
+        )
+    return found
+
+
+def _indexed(folder: Path) -> list[Expected]:
+    return [
+        Expected(
+            name=Path(variant(entry["adapter"]), entry["case"]).as_posix(),
+            case=Case.read(folder / variant(entry["adapter"]), entry["case"]),
+            sampling=_sampling(entry["sampling"]),
+            adapter=entry["adapter"],
+            texts=entry["prompts"],
+        )
+        for entry in read_versioned(folder / INDEX, FORMAT_VERSION)["cases"]
+    ]
+
+
+def _conversation(folder: Path) -> ExpectedConversation | None:
+    if not folder.is_dir():
+        return None
+    summary = read_json(folder / dialogue.SUMMARY)
+    return ExpectedConversation(
+        questions=summary["questions"],
+        case=Case.read(folder, case_names(folder)[0]),
+        sampling=_sampling(summary["sampling"]),
+        cache=summary["metrics"]["cache"],
+        sinks=summary["metrics"]["sinks"],
+    )
+
+
+def _sampling(stored: dict[str, Any]) -> Sampling:
+    words: dict[str, Any] = {key: tuple(map(tuple, stored[key])) for key in ("stop_words", "bad_words")}
+    return Sampling(**stored | words)
+
+
+def _bare(path: Path, end_ids: Sequence[int], fill: int | None, max_new_tokens: int | None) -> Expected:
+    """Taken to be greedy, or a beam search as wide as the array, with no penalties."""
+    name, fill = path.stem.removeprefix("outputId-"), end_ids[0] if fill is None else fill
+    prompts = [ids for _, ids in read_token_rows(path.with_name(f"inputId-{name}.npy"), fill)]
+    outputs = read_array(path)
+    outputs = outputs[:, None] if outputs.ndim == 2 else outputs
+    if outputs.ndim != 3 or len(outputs) != len(prompts) or not outputs.size or outputs.dtype.kind not in "iu":
+        raise InputError(
+            f"{path} is {outputs.dtype} {list(outputs.shape)}.", f"Give integers as [{len(prompts)}, beams, tokens]."
+        )
+    width, lengths = outputs.shape[2], _output_lengths(path.with_name(f"outputLength-{name}.npy"), outputs)
+    answers: list[list[list[int]]] = [[] for _ in prompts]
+    for row, beam in np.ndindex(outputs.shape[:2]):
+        prompt, ids = prompts[row], outputs[row, beam].tolist()
+        if ids[: len(prompt)] != prompt:
+            raise InputError(
+                f"{path}: row {row} does not start with its prompt.",
+                "Each row is the prompt, then at once the new tokens. If the fill is not the end id, give --pad_id.",
+            )
+        new = ids[len(prompt) :]
+        answers[row].append(strip_fill(new, fill) if lengths is None else ids[len(prompt) : lengths[row, beam]])
+    longest = max(len(answer) for beams in answers for answer in beams)
+    limit = max_new_tokens or max(longest, width - max(map(len, prompts)), 1)
+    for prompt, beams in zip(prompts, answers, strict=True):
+        for answer in beams:
+            # An answer that stops short of both limits ended by itself, and its end token went with the fill.
+            if lengths is None and len(answer) < min(limit, width - len(prompt)) and not {*answer[-1:]} & {*end_ids}:
+                answer.append(end_ids[0])
+    if not all(answer for beams in answers for answer in beams):
+        raise InputError(f"{path} has a row with no new tokens.", "Each row is the prompt, then the answer.")
+    sampling = Sampling(max_new_tokens=limit, num_beams=outputs.shape[1])
+    return Expected(name=name, case=Case(prompts, answers), sampling=sampling, cut=True)
+
+
+def _output_lengths(path: Path, outputs: np.ndarray) -> np.ndarray | None:
+    if not path.exists():
+        return None
+    lengths = read_array(path)
+    if lengths.size != outputs[..., 0].size or lengths.dtype.kind not in "iu" or lengths.max() > outputs.shape[2]:
+        raise InputError(f"{path} does not fit its outputs.", "Give one length for each beam, or remove it.")
+    return lengths.reshape(outputs.shape[:2])

@@ -1,0 +1,1 @@
+"""Builds as DVC records them: listing experiments, and making many on Ray."""

@@ -1,0 +1,125 @@
+"""Runs one step of a sweep, on any node: `dvc repro` in a scratch copy of the project."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.files import folder_files, write_text
+
+WORK_DIR_VARIABLE = "ENGINESMITH_WORK_DIR"
+REMOTE = "sweep"
+# A process group that ends when its input closes, as it does if the worker is killed: no stage outlives its step.
+_TETHERED = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where steps work, and how they share outputs: through the project's cache, or else through a remote."""
+
+    root: Path  # the user's project, for files that Git does not track, on a node that sees it
+    work_dir: Path | None  # None: the node's own choice
+    cache: dict[str, Any]  # DVC's settings; without a `dir`, a node keeps its own under the work folder
+    remote: dict[str, Any] | None
+    push_weights: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    site: Site
+    experiment: str
+    stages: list[str]  # empty for all
+    files: dict[str, str]  # written over the project's
+    wanted: tuple[str, ...]  # files and folders to send back
+    environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable
+
+
+@dataclass(frozen=True)
+class Done:
+    ok: bool
+    log: str
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def run_job(job: Job, project: bytes) -> Done:
+    """`project` is a tar archive."""
+    site = job.site
+    work = site.work_dir or Path(os.environ.get(WORK_DIR_VARIABLE) or Path.home() / ".cache/enginesmith")
+    work.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix="step-", dir=work)).resolve()
+    try:
+        copy = scratch / "project"
+        with tarfile.open(fileobj=io.BytesIO(project)) as archive:
+            archive.extractall(copy, filter="tar")
+        for name, text in job.files.items():
+            write_text(copy / name, text)
+        _configure_dvc(copy, site, work.resolve())
+        log, environment = scratch / "log", _environment(job, copy)
+        ok = _dvc(["repro", *["--pull"] * bool(site.remote), *job.stages], copy, environment, log)
+        files = {name: path.read_bytes() for name, path in _wanted(copy, job.wanted).items()} if ok else {}
+        if ok and site.remote:
+            if site.push_weights:
+                _allow_every_push(copy / "dvc.yaml")
+            targets = ["--with-deps", *job.stages] if job.stages else []
+            ok = _dvc(["push", "--run-cache", *targets], copy, environment, log)
+        return Done(ok, log.read_text("utf-8", "replace") + ("" if ok else _library_logs(copy)), files)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _configure_dvc(copy: Path, site: Site, work: Path) -> None:
+    from dvc.config import Config
+
+    with Config(str(copy / ".dvc"), validate=False).edit("local", validate=False) as config:
+        config["core"] = {"no_scm": True, "site_cache_dir": str(copy.with_name("site"))}
+        config["cache"] = {"dir": str(work / "cache")} | site.cache
+        if site.remote:
+            config["core"]["remote"], config["remote"] = REMOTE, {REMOTE: site.remote}
+
+
+def _environment(job: Job, copy: Path) -> dict[str, str]:
+    changes = job.environment | {
+        "DVC_EXP_NAME": job.experiment,
+        "DVC_ROOT": str(job.site.root if job.site.root.is_dir() else copy),
+        "DVC_NO_ANALYTICS": "1",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+    }
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
+def _dvc(arguments: list[str], copy: Path, environment: dict[str, str], log: Path) -> bool:
+    command = ["sh", "-c", _TETHERED, "sh", sys.executable, "-m", "dvc", *arguments]
+    with (
+        log.open("ab") as sink,
+        subprocess.Popen(
+            command, cwd=copy, env=environment, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
+        ) as process,
+    ):
+        return process.wait() == 0
+
+
+def _wanted(copy: Path, names: tuple[str, ...]) -> dict[str, Path]:
+    inside = {f"{name}/{inner}": path for name in names for inner, path in folder_files(copy / name).items()}
+    return inside | {name: copy / name for name in names if (copy / name).is_file()}
+
+
+def _allow_every_push(path: Path) -> None:
+    pipeline = yaml.safe_load(path.read_bytes())
+    for stage in pipeline["stages"].values():
+        for output in stage.get("outs", ()):
+            for options in output.values() if isinstance(output, dict) else ():
+                options.pop("push", None)
+    path.write_text(yaml.safe_dump(pipeline, sort_keys=False))
+
+
+def _library_logs(copy: Path) -> str:
+    texts = {path.name: path.read_text("utf-8", "replace") for path in sorted(copy.glob("*/logs/*.log"))}
+    return "".join(f"\n==> {name}\n{text}" for name, text in texts.items() if text)

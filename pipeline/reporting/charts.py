@@ -1,0 +1,34 @@
+"""Axes for the pages' SVG charts. The drawing is in `templates/chart.html`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+SMALLEST_KL = 1e-8  # below this a KL is rounding error, and a logarithmic axis has no place for zero
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    ticks: list[float]  # the first and last are its ends
+    logarithmic: bool = False
+
+    @classmethod
+    def linear(cls, label: str, values: Sequence[float]) -> Self:
+        """From zero, in at most five round steps."""
+        top = max(values) or 1
+        unit = 10 ** math.floor(math.log10(top / 5))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if top <= 5 * unit * factor)
+        return cls(label, [step * index for index in range(math.ceil(top / step) + 1)])
+
+    @classmethod
+    def decades(cls, label: str, values: Sequence[float]) -> Self:
+        powers = [math.log10(max(value, SMALLEST_KL)) for value in values]
+        low = math.floor(min(powers))
+        return cls(label, [10.0**power for power in range(low, max(math.ceil(max(powers)), low + 1) + 1)], True)
+
+    def place(self, value: float) -> float:
+        """From 0 to 1 along the axis."""
+        low, high = self.ticks[0], self.ticks[-1]
+        return math.log(max(value, low) / low, high / low) if self.logarithmic else (value - low) / (high - low)

@@ -1,0 +1,131 @@
+"""The report of one build: a single HTML file with no scripts and nothing to fetch."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.evaluation import dialogue
+from pipeline.evaluation.goldens import INDEX, Case, first_difference, variant
+from pipeline.evaluation.replay import Replay
+from pipeline.files import read_json
+from pipeline.manifest import Manifest
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.reporting.charts import Axis
+from pipeline.reporting.rendering import render
+
+_LAYERS_SHOWN = 8
+_LAYERS_SPARED = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    name: str
+    manifest: Manifest
+    tokenizer: Tokenizer
+    verdict: dict[str, Any]
+    quality: dict[str, Any]
+    speed: dict[str, Any]
+    kl_plot: list[dict[str, Any]]
+    layer_plot: list[dict[str, Any]]
+    golden: Path
+    reference_golden: Path  # absent if the reference is switched off
+    approved: Replay | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    """Two answers to one prompt. Each is the text before the first differing token, that token, and the rest."""
+
+    label: str
+    prompt: str
+    note: str
+    expected: tuple[str, str, str] | None
+    actual: tuple[str, str, str]
+
+
+def report_page(findings: Findings) -> str:
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for row in findings.kl_plot:
+        curves.setdefault(row["comparison"], []).append((row["percentile"], row["kl"]))
+    talk = findings.golden / dialogue.FOLDER / dialogue.SUMMARY
+    return render(
+        "report.html",
+        **vars(findings),
+        curves=curves,
+        percentiles=Axis.linear("share of tokens, best to worst (%)", [100]),
+        losses=Axis.decades("KL (nats)", [row["kl"] for row in findings.kl_plot]) if curves else None,
+        layers=findings.layer_plot[:_LAYERS_SHOWN],
+        sparing=sparing(findings.layer_plot, findings.manifest.recipe.exclude),
+        answers=list(_answers(findings)),
+        changes=list(_changes(findings)),
+        conversation=read_json(talk) if talk.exists() else None,
+    )
+
+
+def sparing(layers: list[dict[str, Any]], excluded: tuple[str, ...]) -> list[tuple[str, float]]:
+    """Overrides that leave the worst layers unquantized, each with the share of the loss that it concerns."""
+    # Only the output head has no block number in its name, and it has a setting of its own.
+    blocks = [layer for layer in layers if re.search(r"\.\d+\.", layer["layer"])]
+    head = [layer for layer in layers[:_LAYERS_SHOWN] if layer not in blocks]
+    overrides = []
+    if worst := blocks[:_LAYERS_SPARED]:
+        names = [*map(json.dumps, excluded), *(layer["layer"] for layer in worst)]
+        overrides.append((f"quantize.exclude=[{','.join(names)}]", sum(layer["share"] for layer in worst)))
+    return overrides + [("quantize.head=none", layer["share"]) for layer in head]
+
+
+def split_at(tokenizer: Tokenizer, ids: list[int], position: int | None) -> tuple[str, str, str]:
+    """Prefixes are decoded, since a token alone may lose its leading blank or be part of a character."""
+    whole = tokenizer.decode(ids, special_tokens=True)
+    if position is None:
+        return whole, "", ""
+    prefixes = (tokenizer.decode(ids[:count], special_tokens=True) for count in (position, position + 1))
+    start, end = (len(os.path.commonprefix([whole, prefix])) for prefix in prefixes)  # noqa: RUF071
+    end = max(end, start + 1)
+    return whole[:start], whole[start:end], whole[end:]
+
+
+def _answers(findings: Findings) -> Iterator[Pair]:
+    """The best beam of each row. Rows that say the same thing again, as a larger batch does, are left out."""
+    found = findings.quality.get("goldens", {}).get("differences", ())
+    margins = {(at["adapter"], at["case"], at["row"], at["beam"]): at["margin"] for at in found}
+    seen = set()
+    for entry in read_json(findings.golden / INDEX)["cases"]:
+        adapter, name, beams = entry["adapter"], entry["case"], entry["sampling"]["num_beams"]
+        ours, folder = Case.read(findings.golden / variant(adapter), name), findings.reference_golden / variant(adapter)
+        theirs = Case.read(folder, name) if folder.is_dir() else None
+        for row, prompt in enumerate(entry["prompts"]):
+            actual, expected = ours.answers[row][0], theirs.answers[row][0] if theirs else None
+            if (key := repr((adapter, beams, prompt, actual, expected))) in seen:
+                continue
+            seen.add(key)
+            position = first_difference(expected, actual) if expected else None
+            note = "" if expected is None else "equal" if position is None else f"parts at new token {position}"
+            if (margin := margins.get((adapter, name, row, 0))) is not None:
+                note += f", where the original's margin is {margin:.3g} logits"
+            elif position is not None and (adapter, name, row, 0) not in margins:
+                note = "sampled, so the two draw different random numbers"
+            yield Pair(
+                label=" ".join(filter(None, [variant(adapter), name, f"(best of {beams} beams)" * (beams > 1)])),
+                prompt=prompt,
+                note=note,
+                expected=split_at(findings.tokenizer, expected, position) if expected else None,
+                actual=split_at(findings.tokenizer, actual, position),
+            )
+
+
+def _changes(findings: Findings) -> Iterator[Pair]:
+    for outcome in findings.approved.outcomes if findings.approved else ():
+        if outcome.status != "equal":
+            margin = "" if outcome.margin is None else f", where the engine's margin is {outcome.margin:.3g} logits"
+            yield Pair(
+                label=outcome.name,
+                prompt=outcome.prompt,
+                note=f"{outcome.status}: parts at new token {outcome.position}{margin}",
+                expected=split_at(findings.tokenizer, outcome.expected, outcome.position),
+                actual=split_at(findings.tokenizer, outcome.actual, outcome.position),
+            )
