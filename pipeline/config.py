@@ -31,6 +31,7 @@ CALIBRATED_FORMATS = ("int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4")
 class Record:
     """Subclasses are frozen, keyword-only dataclasses that are read strictly from JSON-like data."""
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     def __init_subclass__(cls) -> None:

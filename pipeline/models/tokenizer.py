@@ -45,7 +45,7 @@ class Tokenizer:
         """With a prompt template (see `templates.prompt_template`) in place of its own, if one is given."""
         if not given:
             return self
-        prefix = "".join(self.backend.id_to_token(token) for token in self.prefix)
+        prefix = "".join(self.backend.id_to_token(token) or "" for token in self.prefix)
         return Tokenizer(self.backend, self.special, prompt_template(given, prefix))
 
     def special_id(self, kind: str) -> int | None:

@@ -91,7 +91,7 @@ def find_setting(conf: Path, dotted: str, params: Params) -> str | None:
         candidates += [(conf / group / f"{name}.yaml", values, own) for name, values in group_options(conf, group)]
     for path, values, own in candidates:
         if key in (flat := flatten(values)) and flat[key] == value:
-            node = yaml.compose(path.read_bytes())
+            node: Any = yaml.compose(path.read_bytes())
             for part in own:
                 label, node = next(pair for pair in node.value if pair[0].value == part)
             return f"{path}, line {label.start_mark.line + 1}"

@@ -53,7 +53,7 @@ class Composer:
     def reapply(self, overrides: list[Override]) -> tuple[Params, list[Override]]:
         """`conf/` with the overrides that still hold, and those that do not."""
         groups: list[Override] = []
-        dropped = []
+        dropped: list[Override] = []
         for override in (override for override in overrides if override["group"]):
             group = override["key"][0]
             exists = (self.conf / group / f"{override['value']}.yaml").exists()

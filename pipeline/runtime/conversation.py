@@ -96,6 +96,7 @@ class Conversation:
                 "Use a smaller cache, or rebuild with a larger engine.max_seq_len.",
             )
         runner.check_prompt(Prompt([0], adapter), "The conversation")
+        runner.check_sampling(sampling, streaming=False)
         self.runner, self.sampling, self.adapter = runner, sampling, adapter
         self.tokenizer = tokenizer if tokenizer.chat_template else tokenizer.with_template(_PLAIN_TEMPLATE)
         self._stepper = runner.stepper if isinstance(runner, SteppingRunner) else None
@@ -117,10 +118,11 @@ class Conversation:
         if not text.strip():
             raise InputError("The turn is empty.", "Write something.")
         start, prompt = time.perf_counter(), self._encode(text)
+        self.runner.check_ids(prompt, "The turn")
         sampling = replace(self.sampling, seed=self.sampling.seed + self._turns)
         if self._cache:
             logits = self._cache.extend([self._unfed + prompt])
-            report = on_tokens and (lambda _, tokens: on_tokens(tokens))
+            report = (lambda _, tokens: on_tokens(tokens)) if on_tokens else None
             history = {0: list(self.window.tokens)}
             answer = decode(self._cache, logits, history, sampling, self.runner.end_ids, report)[0].beams[0]
         else:
@@ -151,14 +153,14 @@ class Conversation:
     ) -> list[int]:
         """For an engine that decodes for itself: one request for each stretch between two evictions."""
         answer: list[int] = []
+        report = (lambda _, tokens: on_tokens(answer + tokens)) if on_tokens else None
         while True:
             list(self.window.admit(new))
             room = min(self.window.capacity - len(self.window.tokens) + 1, sampling.max_new_tokens - len(answer))
             room = min(room, self.runner.limits.max_seq_len - len(self.window.tokens))
-            report = on_tokens and (lambda _, tokens: on_tokens(answer + tokens))
             request = [Prompt(list(self.window.tokens), self.adapter)]
             part = self.runner.generate(request, replace(sampling, max_new_tokens=room), report)[0].beams[0]
-            answer += part
+            answer.extend(part)
             self.window.tokens += part[:-1]
             new = part[-1:]
             ended = answer[-1] in self.runner.end_ids and not sampling.ignore_end

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from pipeline.config import Limits
 from pipeline.runtime.decoding import ends_with
-from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, require_finite
+from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, renumbered, require_finite
 
 
 class OriginalRunner(Runner):
@@ -47,8 +47,7 @@ class OriginalRunner(Runner):
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None) -> list[Completion]:
         if len({(len(prompt.ids), prompt.adapter) for prompt in prompts}) == 1:
             return self._generate_alike(prompts, sampling, on_tokens)
-        reports = [on_tokens and (lambda _, new, row=row: on_tokens(row, new)) for row in range(len(prompts))]
-        return [self._generate_alike([one], sampling, report)[0] for one, report in zip(prompts, reports, strict=True)]
+        return [self._generate_alike([one], sampling, renumbered(on_tokens, row))[0] for row, one in enumerate(prompts)]
 
     def _generate_alike(
         self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None
@@ -58,8 +57,9 @@ class OriginalRunner(Runner):
 
         def stopped(rows: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             answers = rows[:, start:].tolist()
-            for row, answer in enumerate(answers if on_tokens else ()):
-                on_tokens and on_tokens(row, answer)
+            if on_tokens:
+                for row, answer in enumerate(answers):
+                    on_tokens(row, answer)
             hits = [any(ends_with(answer, word) for word in sampling.stop_words) for answer in answers]
             return torch.tensor(hits, device=rows.device)
 

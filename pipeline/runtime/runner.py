@@ -74,13 +74,13 @@ class Runner(ABC):
         self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None = None
     ) -> list[Completion]:
         """One completion for each prompt, however many there are."""
-        self._check_sampling(sampling, streaming=on_tokens is not None)
+        self.check_sampling(sampling, streaming=on_tokens is not None)
         for index, prompt in enumerate(prompts):
             self.check_prompt(prompt, f"Prompt {index}", sampling.max_new_tokens)
         completions: list[Completion] = []
         for start in range(0, len(prompts), self.limits.max_batch_size):
             batch = prompts[start : start + self.limits.max_batch_size]
-            report = on_tokens and (lambda row, tokens, start=start: on_tokens(start + row, tokens))
+            report = renumbered(on_tokens, start)
             completions += self._generate(batch, replace(sampling, seed=sampling.seed + start), report)
         return completions
 
@@ -116,7 +116,7 @@ class Runner(ABC):
         limits = self.limits
         if not len(prompt.ids):
             raise InputError(f"{label} is empty.", "Give it at least one token.")
-        self._check_ids(prompt.ids, label)
+        self.check_ids(prompt.ids, label)
         if prompt.length > limits.max_input_len:
             raise InputError(
                 f"{label} has {prompt.length} tokens; the engine takes {limits.max_input_len}.",
@@ -139,16 +139,16 @@ class Runner(ABC):
                 "Use engine=aoti, or engine=tensorrt_llm with engine.max_prompt_embedding_table_size.",
             )
 
-    def _check_ids(self, ids: Sequence[int], label: str) -> None:
+    def check_ids(self, ids: Sequence[int], label: str) -> None:
         if (bad := next((token for token in ids if not 0 <= token < self.vocab_size), None)) is not None:
             raise InputError(
                 f"{label} has the token id {bad}, outside the vocabulary of {self.vocab_size}.",
                 "Check that it was made with this model's tokenizer.",
             )
 
-    def _check_sampling(self, sampling: Sampling, *, streaming: bool) -> None:
+    def check_sampling(self, sampling: Sampling, *, streaming: bool) -> None:
         for word in (*sampling.stop_words, *sampling.bad_words):
-            self._check_ids(word, "A stop word or bad word")
+            self.check_ids(word, "A stop word or bad word")
         if sampling.num_beams > self.limits.max_beam_width:
             raise UnsupportedError(
                 f"{sampling.num_beams} beams were asked for; the engine takes {self.limits.max_beam_width}.",
@@ -158,6 +158,11 @@ class Runner(ABC):
         for wish, asked in wishes.items():
             if asked and sampling.num_beams > 1:
                 raise UnsupportedError(f"Beam search cannot be combined with {wish}.", "Use one beam.")
+
+
+def renumbered(on_tokens: OnTokens | None, first: int) -> OnTokens | None:
+    """The callback for a batch whose first prompt has the index `first`."""
+    return (lambda row, tokens: on_tokens(first + row, tokens)) if on_tokens else None
 
 
 def require_finite(logits: np.ndarray) -> np.ndarray:

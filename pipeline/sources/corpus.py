@@ -27,8 +27,9 @@ def dataset_files(dataset: Dataset, names: list[str]) -> list[str]:
     else:
         chosen = [name for name in data if "train" in name] or data
     if not chosen or (not dataset.pattern and len({Path(name).parent for name in chosen}) > 1):
+        found = "several subsets" if chosen else "no file"
         raise InputError(
-            f"{dataset.repo}: {dataset.pattern or 'the name alone'} selects {'several subsets' if chosen else 'no file'}.",
+            f"{dataset.repo}: {dataset.pattern or 'the name alone'} selects {found}.",
             f"Add a path after the name, with * as a wildcard. It has, for example, {', '.join((data or names)[:3])}.",
         )
     return chosen

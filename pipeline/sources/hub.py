@@ -19,7 +19,7 @@ _RETRY = "Run it again; files that arrived whole are kept."
 def describe_repository(repo: str, revision: str, kind: str = "model") -> dict[str, Any]:
     """`commit`, `license` and the `files` of a model or dataset at a branch, tag or commit."""
     with _explained(repo, revision):
-        info = hub.HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=30)
+        info: Any = hub.HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=30)
     licence = info.card_data.get("license") if info.card_data else None
     return {
         "commit": info.sha,

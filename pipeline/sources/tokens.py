@@ -1,4 +1,4 @@
-"""Rows of token ids, in CSV or `.npy`."""
+"""Rows of token ids, in CSV or `.npy`, and prompt tables."""
 
 import csv
 import re
@@ -56,6 +56,17 @@ def read_token_rows(path: Path, fill: int | None = None) -> list[tuple[str, list
     return rows
 
 
+def read_prompt_table(path: Path, hidden_size: int) -> np.ndarray:
+    """float32 [tasks, virtual tokens, hidden]. A table of two dimensions is one task."""
+    table = read_array(path)
+    fits = table.ndim in (2, 3) and table.size and table.shape[-1] == hidden_size
+    if not fits or not np.issubdtype(table.dtype, np.floating):
+        raise InputError(
+            f"{path} is {table.dtype} {list(table.shape)}.", f"Give floats as [tasks, virtual tokens, {hidden_size}]."
+        )
+    return table.astype(np.float32).reshape(-1, *table.shape[-2:])
+
+
 def strip_fill(ids: list[int], fill: int | None) -> list[int]:
     end = len(ids)
     while end and ids[end - 1] == fill:
@@ -91,5 +102,6 @@ def _csv_rows(path: Path) -> list[tuple[str, list[int]]]:
 
 
 def _has_ids(line: str) -> bool:
-    """Whether a line starts with a number, as a row of ids does and a title or a header does not."""
-    return re.match(r'[\s,;|"\'\[(]*[-+]?\d', line) is not None
+    """Whether half of a line's words or more are numbers, as in a row of ids and not in a title or a header."""
+    words = re.findall(r'[^\s,;|"\'\[\]()]+', line)
+    return 2 * sum(re.match(r"[-+]?\d", word) is not None for word in words) >= len(words)

@@ -52,7 +52,10 @@ class OpenVino(Engine[Options]):
     def max_engine_kl(self, target: Target[Options]) -> float:
         if target.options.strict:
             return STRICT_KL
-        return 0.01 if target.options.kv_cache_precision == "u8" else 0.003
+        properties = target.options.properties()
+        # Only a CPU with int8 dot products (VNNI) really quantizes activations; the limit has to suit those too.
+        rounds = properties["KV_CACHE_PRECISION"] == "u8" or properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] != "0"
+        return 0.01 if rounds else 0.001
 
 
 ENGINE = OpenVino()

@@ -1,0 +1,24 @@
+"""`enginesmith doctor`: what this machine can build, and the command that mends each lack."""
+
+import argparse
+
+from pipeline.stages.workspace import CONF, PARAMS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 1 if the project's present target cannot be built here."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pipeline import machine
+    from pipeline.planning.diagnosis import diagnose
+
+    gpus = ", ".join(f"{gpu.name} (SM {gpu.sm}, {gpu.memory_mb >> 10} GiB)" for gpu in machine.gpus()) or "none"
+    unusable = "; torch is a CPU-only build" if machine.gpus() and not machine.torch_has_cuda() else ""
+    print(f"CPU: {machine.cpu()}, {machine.cores()} cores\nGPU: {gpus}{unusable}\n")
+    findings = diagnose(CONF, PARAMS)
+    for finding in findings:
+        print(f"{finding.subject:<22}{'not ready' if finding.lacks else 'ready':<11}{finding.detail}".rstrip())
+        for lack in finding.lacks:
+            print(f"    {lack.problem}\n    -> {lack.remedy}")
+    return int(any(finding.required and finding.lacks for finding in findings))
