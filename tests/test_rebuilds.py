@@ -85,7 +85,8 @@ def test_edited_code_reruns_its_stage_and_two_builds_are_byte_identical(project)
     assert project.hashes("checkpoint", "engine", "reference", "golden") == before
 
 
-def test_experiments_in_a_copy_a_queue_and_the_workspace(project):
+def test_experiments_in_a_copy_a_queue_and_the_workspace(built_project, tmp_path):
+    project = built_project.copy(tmp_path / "ascii path")  # DVC 3.67 cannot make a copy under any other
     tiny.make_model(project.root / "models/other", "gpt2")
     project.write("conf/model/other.yaml", "source: models/other\n")
     project.commit()
