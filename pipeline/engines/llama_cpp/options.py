@@ -89,10 +89,13 @@ class LlamaCpp(Engine[Options]):
         return options.gguf_type and ("int8" if options.gguf_type == "Q8_0" else "int4")
 
     def max_engine_kl(self, target: Target[Options]) -> float:
+        # The integer kernels round activations to 8 bits, at strict precision too. That costs most in GPT-2's head,
+        # whose input has a few huge channels.
+        if target.model.family == "gpt2" and target.recipe.head != "none":
+            return 0.12
         if target.recipe.format != "none" or target.recipe.head != "none":
-            # The integer kernels round activations to 8 bits, at strict precision too.
             return 0.015
-        return {"F32": STRICT_KL, "F16": 3e-4, "BF16": 3e-3}[target.options.float_type]
+        return {"F32": STRICT_KL, "F16": 3e-4, "BF16": 0.003}[target.options.float_type]
 
 
 def _check_options(target: Target[Options]) -> None:
