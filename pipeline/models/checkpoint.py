@@ -77,6 +77,8 @@ class Checkpoint:
 
     def ends(self, embed: str, head: str) -> tuple[str, str]:
         """The modules that really hold the embedding and the head, given their names in the model."""
+        if not self.has(f"{head}.weight") and self.has("embed_out.weight"):
+            head = "embed_out"  # transformers saves GPT-NeoX's head under its old name
         if not self.tied:
             return embed, head
         shared = head if self.has(f"{head}.weight") else embed
