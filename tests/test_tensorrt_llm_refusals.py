@@ -52,7 +52,9 @@ def lacks(command, **changes):
 
 
 @pytest.mark.parametrize("command", [["no/such/python"], [sys.executable], ["false"]])
-def test_a_missing_install_names_the_command_and_the_way_out(command):
+def test_a_missing_install_names_the_command_and_the_way_out(command, tmp_path, monkeypatch):
+    (tmp_path / "artifacts").mkdir()  # for the log of the failed start
+    monkeypatch.setenv("DVC_ROOT", str(tmp_path))
     said = lacks(command)
     assert "not installed" in said and "make tensorrt-llm" in said and "engine=aoti" in said
 
