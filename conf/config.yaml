@@ -20,7 +20,7 @@ model:
 quantize:
   group_size: auto # for 4-bit integers; auto is the largest of 128, 64 and 32 that fits
   kv_cache: none # or fp8
-  head: auto # none, int8, int4 or fp8; auto is int8 for integer weights, where the engine takes it
+  head: auto # none, int8, int4 or fp8; auto is int8 for integer weights, where the engine takes it, except in GPT-2
   exclude: [] # linear layers to leave alone, such as model.layers.0.mlp.down_proj or "*.o_proj"
   device: auto # cpu or cuda
   calib:

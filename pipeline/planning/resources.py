@@ -60,5 +60,6 @@ def shortages(needed: Estimate, folder: Path) -> Iterator[str]:
         ("memory", needed.memory_gb, psutil.virtual_memory().available, "Use a GPU, or reference.dtype=bfloat16."),
         ("GPU memory", needed.gpu_gb, gpu, "Set reference.dtype=bfloat16, or reference.device=cpu."),
     ):
-        if need > have / _GB:
+        # No GPU at all is not a shortage: the engine's library may run on another host's, or refuse by itself.
+        if need > have / _GB and (gpu or what != "GPU memory"):
             yield f"This needs about {need:.1f} GB of {what}, and {have / _GB:.1f} GB is available. {remedy}"

@@ -83,7 +83,9 @@ def _recipe(config: Config, options: EngineOptions, model: Sizes, takes: Capabil
             f"engine={name} does not take quantize={asked.format}; it takes {', '.join(takes.formats)}.",
             f"The nearest is quantize={nearest}" + (f"; or keep the format with {others}." if others else "."),
         )
-    automatic: HeadFormat = "int8" if asked.format in ("int8", "int4", "int4_awq") and "int8" in takes.heads else "none"
+    # The input of GPT-2's head has a few huge channels, and rounding it costs many times what the body does.
+    safe = asked.format in ("int8", "int4", "int4_awq") and model.family != "gpt2"
+    automatic: HeadFormat = "int8" if safe and "int8" in takes.heads else "none"
     head = automatic if asked.head == "auto" else asked.head
     for key, field, value in (("head", "heads", head), ("kv_cache", "kv_caches", asked.kv_cache)):
         if value not in getattr(takes, field):
