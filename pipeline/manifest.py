@@ -1,10 +1,12 @@
 """`manifest.json`: what an engine folder is, what it takes, and the hash of each of its files."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 from pipeline.config import Limits, Recipe, Record
-from pipeline.errors import ArtifactError, ConfigError
+from pipeline.errors import ArtifactError
 from pipeline.files import folder_files, read_json, sha256, write_json
 
 FORMAT_VERSION = 1
@@ -38,7 +40,12 @@ class Manifest(Record):
     files: dict[str, str]  # name: SHA-256
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, self.plain())
+        write_json(folder / MANIFEST, self.plain() | {"checksum": _checksum(self.plain())})
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """The manifest guards the other files, and this guards the manifest."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def hash_files(folder: Path) -> dict[str, str]:
@@ -59,10 +66,9 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} has format version {found}; this Enginesmith reads version {FORMAT_VERSION}.",
             "Upgrade Enginesmith, or rebuild the engine.",
         )
-    try:
-        return Manifest.parse(data)
-    except ConfigError as error:
-        raise ArtifactError(f"{path} is damaged: {error.problem}", _RESTORE) from error
+    if data.pop("checksum", None) != _checksum(data):
+        raise ArtifactError(f"{path} is damaged or edited: its checksum does not match.", _RESTORE)
+    return Manifest.parse(data)
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
