@@ -89,6 +89,7 @@ def test_experiments_in_a_copy_a_queue_and_the_workspace(built_project, tmp_path
     project = built_project.copy(tmp_path / "ascii path")  # DVC 3.67 cannot make a copy under any other
     tiny.make_model(project.root / "models/other", "gpt2")
     project.write("conf/model/other.yaml", "source: models/other\n")
+    project.configure({"gate.min_total_top1": 0.1})  # a random model's top tokens are nearly tied
     project.commit()
     overrides = ["-S", "model=other", "-S", "quantize=int4_awq", "-S", "quantize.group_size=32"]
     assert project.dvc("exp", "run", "--temp", "--name", "awq", *overrides).ran == EVERYTHING - {"adapters"}
