@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pipeline.engines.aoti.linears import to_fp8
 from pipeline.engines.aoti.plan import Setup, Step
@@ -44,11 +45,12 @@ def attend(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, decoding: bo
     # Past a row's end the cache may hold anything, even NaN, so shorter rows read their last token again.
     seen = torch.minimum(step.span, step.positions[:, -1:])[:, None]
     keys, values = (step.cache[index][slot, head[:, None], seen].float() for index in range(2))
-    grouped = rotate(query, cos, sin).unflatten(2, (kv_heads, -1)).transpose(1, 2)  # [rows, kv_heads, new, group, dim]
-    scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]) * (scale * key_scale)
+    query = (rotate(query, cos, sin) * (scale * key_scale)).transpose(1, 2)  # [rows, heads, new, head_dim]
+    distance = step.positions[:, None, :, None] - step.span
+    mask = torch.where((distance >= 0) & (distance < window), 0.0, -torch.inf)
     if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    distance = step.positions[:, None, :, None, None] - step.span
-    chances = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
-    mixed = (chances.flatten(2, 3) @ values).unflatten(2, grouped.shape[2:4]) * value_scale
-    return mixed.transpose(1, 2).flatten(2)
+        keys, values = (part.repeat_interleave(query.shape[1] // kv_heads, 1) for part in (keys, values))
+        mixed = (softcap * torch.tanh(query @ keys.mT / softcap) + mask).softmax(-1) @ values
+    else:
+        mixed = functional.scaled_dot_product_attention(query, keys, values, mask, scale=1.0, enable_gqa=True)
+    return (mixed * value_scale).transpose(1, 2).flatten(2)

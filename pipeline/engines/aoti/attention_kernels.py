@@ -29,6 +29,8 @@ def attend_one(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, softcap:
         num_warps=4,
         num_stages=2,
     )
+    # At the full shape, the merge is one kernel rather than two.
+    log_weights = log_weights.expand_as(mixed)
     chances = (log_weights - log_weights.amax(0)).exp()
     return ((mixed * chances).sum(0) / chances.sum(0)).flatten(1)[:, None]
 

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from filelock import FileLock
 from torch import Tensor
+from torch._inductor.choices import InductorChoices
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.utils import fresh_cache
+from torch._inductor.virtualized import V
 from torch.export import Dim
 
 from pipeline import machine
 from pipeline.console import working
 from pipeline.engines.aoti.linears import in_order, place
+from pipeline.engines.aoti.options import MOST_ROWS
 from pipeline.engines.aoti.plan import CHUNK, Block, Setup, Step, Weights, program_file
 from pipeline.files import sha256
 
@@ -29,6 +33,14 @@ class _Program(torch.nn.Module):
         return self.function(inputs, weights)
 
 
+class _OnePassNorms(InductorChoices):
+    """Inductor reads a row of more than 1024 twice to normalise it, which doubles the time of so short a kernel."""
+
+    @staticmethod
+    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+        return V.graph.sizevars.statically_known_leq(features.reduction_numel, 8192)
+
+
 class Compiler:
     """Writes programs into an engine folder.
 
@@ -40,7 +52,7 @@ class Compiler:
         self.output, self.setup, self.hidden = output, setup, hidden
         self._names: dict[str, str] = {}
         self._context = [
-            setup.plain(),
+            setup.dtype,
             hidden,
             machine.versions("torch", "triton", "transformers"),
             machine.hardware(setup.device),
@@ -64,7 +76,7 @@ class Compiler:
             return block.function(inputs[0], dict(zip(sorted(weights), values, strict=True)), self.setup)
 
         x = torch.zeros(2, self.hidden, device=self.setup.device)
-        tokens = Dim("tokens", min=1, max=max(CHUNK, self.setup.cache_shape[1]))
+        tokens = Dim("tokens", min=1, max=max(CHUNK, MOST_ROWS))
         self._compile("head", self._digest("head", block, weights), function, [x], [{0: tokens}], weights)
 
     def _layer(self, job: str, block: Block, weights: Weights, *, rows: bool, new: bool) -> str:
@@ -100,8 +112,10 @@ class Compiler:
 
     def _digest(self, job: str, block: Block, weights: Weights) -> str:
         types = {name: (tensor.shape, str(tensor.dtype)) for name, tensor in weights.items()}
-        return hashlib.sha256(json.dumps([self._context, job, block.kind, types], sort_keys=True).encode()).hexdigest()
+        facts = [self._context, job, block.kind, types, None if job == "head" else self.setup.plain()]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
+    @torch.no_grad()
     def _compile(
         self,
         name: str,
@@ -115,7 +129,8 @@ class Compiler:
         kept.parent.mkdir(exist_ok=True)
         with FileLock(kept.with_suffix(".lock")):
             if not kept.exists():
-                with working(f"Compiling {name}"), torch.no_grad():
+                # Builds that run side by side would overwrite each other's files in a shared folder.
+                with working(f"Compiling {name}"), fresh_cache(), V.set_choices_handler(_OnePassNorms()):
                     exported = torch.export.export(
                         _Program(function),
                         (inputs, in_order(weights)),

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.engines.aoti.attention import attend, attention_settings
-from pipeline.engines.aoti.linears import pack, project
+from pipeline.engines.aoti.linears import can_fuse_gate, fused_gate, pack, project
 from pipeline.engines.aoti.plan import Block, Setup, Step, Weights
 from pipeline.errors import UnsupportedError
 from pipeline.models.architecture import Architecture
@@ -129,9 +129,14 @@ def _layer(arch: Architecture, stream: Tensor, step: Step, weights: Weights, set
         query, key, value = qkv.sum(0, keepdim=True).split([arch.heads, arch.kv_heads, arch.kv_heads], 3)
         qkv = torch.cat([_normed(arch, query, weights, "q_norm"), _normed(arch, key, weights, "k_norm"), value], 3)
     x = linear(attend(qkv, step, weights["attention"], setup, decoding), name="o", residual=x).sum(0)
-    inner = linear(_normed(arch, x, weights, "mlp_norm"), name="gate_up" if arch.gated else "up").sum(0)
-    activate = _ACTIVATIONS[arch.activation]
-    inner = activate(inner[..., : arch.ffn]) * inner[..., arch.ffn :] if arch.gated else activate(inner)
+    normed, activate = _normed(arch, x, weights, "mlp_norm"), _ACTIVATIONS[arch.activation]
+    if not arch.gated:
+        inner = activate(linear(normed, name="up").sum(0))
+    elif arch.activation == "silu" and can_fuse_gate(weights, setup, decoding):
+        inner = fused_gate(normed, weights, setup)
+    else:
+        gate, up = linear(normed, name="gate_up").sum(0).chunk(2, -1)
+        inner = activate(gate) * up
     return linear(inner, name="down", residual=x, parts=len(stream))
 
 

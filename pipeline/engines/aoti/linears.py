@@ -68,18 +68,11 @@ def project(
     parts up as it reads them, so that costs no launch. Otherwise there is one part.
     """
     values = weights[f"{name}.values"]
-    scales, bias, pre_scale, input_scale = (weights.get(f"{name}.{field}") for field in FIELDS[1:])
+    scales, bias = weights.get(f"{name}.scales"), weights.get(f"{name}.bias")
     if f"{name}.lora_a" in weights:
         update = (x.to(setup.compute) @ weights[f"{name}.lora_a"].T @ weights[f"{name}.lora_b"].T).float()
         residual = update if residual is None else residual + update
-    if pre_scale is not None:
-        x = x * pre_scale
-    if input_scale is not None:
-        x = to_fp8(x / input_scale)
-        # FP8 tensor cores keep fewer bits of their sums than strict precision allows.
-        if not setup.cuda or setup.dtype == "float32":
-            x, input_scale = x.float() * input_scale, None
-    rows = (x.to(setup.compute) if input_scale is None else x).flatten(0, -2)
+    rows, input_scale = _operand(x, weights, name, setup)
     if setup.cuda and decoding:
         from pipeline.engines.aoti.product_kernel import product
 
@@ -93,6 +86,26 @@ def project(
     return (y if residual is None else y + residual)[None]
 
 
+def can_fuse_gate(weights: Weights, setup: Setup, decoding: bool) -> bool:
+    """Whether `fused_gate` applies: `gate_up` must come in one part, and `down` need nothing but rounded input."""
+    obstacles = {"gate_up.lora_a", "down.lora_a", "down.pre_scale"} & set(weights)
+    suitable = weights["gate_up.values"].dtype != torch.uint8 and setup.dtype != "float32"
+    return setup.cuda and decoding and suitable and not obstacles
+
+
+def fused_gate(x: Tensor, weights: Weights, setup: Setup) -> Tensor:
+    """The input of `down` from that of `gate_up`, with SiLU, in one kernel."""
+    from pipeline.engines.aoti.product_kernel import product
+
+    rows, input_scale = _operand(x, weights, "gate_up", setup)
+    scales, bias, next_scale = map(weights.get, ("gate_up.scales", "gate_up.bias", "down.input_scale"))
+    next_type = setup.compute if next_scale is None else torch.float8_e4m3fn
+    inner = product(
+        rows, weights["gate_up.values"], scales, input_scale, bias, gated_type=next_type, gated_scale=next_scale
+    )
+    return inner[0].unflatten(0, x.shape[:-1])
+
+
 def look_up(ids: Tensor, weights: Weights, name: str) -> Tensor:
     """Rows `ids` [n] of a matrix, as float32 [n, in]."""
     values, scales = weights[f"{name}.values"], weights.get(f"{name}.scales")
@@ -104,6 +117,21 @@ def look_up(ids: Tensor, weights: Weights, name: str) -> Tensor:
     else:
         rows = rows.view(values.dtype)
     return _expand(rows, scales[:, ids])
+
+
+def _operand(x: Tensor, weights: Weights, name: str, setup: Setup) -> tuple[Tensor, Tensor | None]:
+    """A layer's input as [tokens, in] of the type that is multiplied, and its scale if that is FP8."""
+    x, scale = x.flatten(0, -2), weights.get(f"{name}.input_scale")
+    if f"{name}.pre_scale" in weights:
+        x = x * weights[f"{name}.pre_scale"]
+    if scale is None:
+        return x.to(setup.compute), None
+    if x.dtype != torch.float8_e4m3fn:
+        x = to_fp8(x / scale)
+    # FP8 tensor cores keep fewer bits of their sums than strict precision allows.
+    if setup.cuda and setup.dtype != "float32":
+        return x, scale
+    return (x.float() * scale).to(setup.compute), None
 
 
 def _expand(values: Tensor, scales: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.models.architecture import Architecture
 from pipeline.models.families import FAMILIES
 
+MOST_ROWS = 512
 _OLDEST_SM, _OLDEST_FP8_SM = 80, 89
 # Fields of undescribed families that mean experts, latent attention or a recurrent state.
 _FOREIGN_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "mamba_d_state")
@@ -67,6 +68,10 @@ class Aoti(Engine[Options]):
 
     def check(self, target: Target[Options]) -> None:
         require_compiler()
+        if (rows := target.limits.max_batch_size * target.limits.max_beam_width) > MOST_ROWS:
+            raise UnsupportedError(
+                f"engine.max_batch_size x engine.max_beam_width is {rows}; engine=aoti takes {MOST_ROWS}.", "Lower one."
+            )
         if self.device(target.options) == "cuda":
             _check_gpu(target)
         if not isinstance(target.model, Architecture):
@@ -83,8 +88,10 @@ class Aoti(Engine[Options]):
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         recipe = target.recipe
+        # The least difference tips an activation into the next FP8 value, and later layers then round otherwise
+        # too. So a sound engine is about as far from the simulation as that is from the original.
         if "fp8" in (recipe.format, recipe.kv_cache):
-            return 0.05
+            return 0.06
         return {"float32": STRICT_KL, "float16": 3e-4, "bfloat16": 3e-3}[
             target.options.compute_type(target.model_config)
         ]

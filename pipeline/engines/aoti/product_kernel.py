@@ -22,32 +22,26 @@ def product(
     scales: Tensor | None,
     input_scale: Tensor | None,
     bias: Tensor | None,
-    residual: Tensor | None,
-    parts: int | None,
+    residual: Tensor | None = None,
+    parts: int | None = None,
+    gated_type: torch.dtype | None = None,
+    gated_scale: Tensor | None = None,
 ) -> Tensor:
-    """`x` is [tokens, in]. Returns float32 [parts, tokens, out]; see `linears` for the layouts."""
+    """`x` is [tokens, in]. Returns float32 [parts, tokens, out]; see `linears` for the layouts.
+
+    With `gated_type`, returns silu(first half) * second half instead, as [1, tokens, out / 2] of that type. If that
+    is FP8, `gated_scale` is its scale.
+    """
     (tokens, columns), packed = x.shape, values.dtype == torch.uint8
     tile_rows, tile_bytes, warps, blocks, most_parts = _TILES.get(values.dtype, _FLOAT_TILE)
     tile_columns = columns // len(scales) if packed and scales is not None else tile_bytes // values.itemsize
-    tiles = -(-len(values) // tile_rows)
-    parts = parts or max(1, min(round(blocks / tiles), most_parts, columns // tile_columns))
-    out = x.new_empty((parts, tokens, len(values) * (2 if packed else 1)), dtype=torch.float32)
+    tiles, rows = -(-len(values) // tile_rows), len(values) * (2 if packed else 1)
+    parts = 1 if gated_type else parts or max(1, min(round(blocks / tiles), most_parts, columns // tile_columns))
+    out = x.new_empty((parts, tokens, rows // 2 if gated_type else rows), dtype=gated_type or torch.float32)
     wrap_triton(_product)[tiles, parts, (tokens + _TOKENS - 1) // _TOKENS](
-        x.contiguous(),
-        values,
-        scales,
-        input_scale,
-        bias,
-        None if residual is None else residual.contiguous(),
-        out,
-        tokens,
-        out.shape[2],
-        columns,
-        packed,
-        parts,
-        _TOKENS,
-        tile_rows,
-        tile_columns,
+        *(x.contiguous(), values, scales, input_scale, bias, None if residual is None else residual.contiguous()),
+        *(gated_scale, out, tokens),
+        *(rows, columns, packed, gated_type is not None, parts, _TOKENS, tile_rows, tile_columns),
         num_warps=warps,
         num_stages=2 if x.dtype == torch.float32 else 3,
     )
@@ -90,11 +84,13 @@ def _product(
     input_scale,
     bias,
     residual,
+    gated_scale,
     out,
     tokens,
     OUT: tl.constexpr,
     IN: tl.constexpr,
     PACKED: tl.constexpr,
+    GATED: tl.constexpr,
     PARTS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -107,6 +103,11 @@ def _product(
     token = (tl.program_id(2) * TOKENS + tl.arange(0, TOKENS))[None, :]
     live = (row < STORED) & (token < tokens)
     safe_row = tl.minimum(row, STORED - 1)
+    if GATED:
+        # A tile takes rows of the gate and of the up projection in turn.
+        safe_row = safe_row // 2 + safe_row % 2 * (OUT // 2)
+        row = safe_row
+        divisor = 1.0 if gated_scale is None else tl.load(gated_scale)
     # Everything that the end needs is asked for now, so that its latency hides behind the weights.
     addend = _addend(bias, residual, row, token, live & (part == 0), OUT)
     gain = tl.full((ROWS, 1), 1.0, tl.float32)
@@ -135,7 +136,16 @@ def _product(
         else:
             total += tl.dot(block.to(inputs.dtype), inputs, input_precision="ieee")
 
-    target = out + (part * tokens + token) * OUT + row
-    tl.store(target, total * gain + addend, live)
-    if PACKED:
-        tl.store(target + STORED, upper, live)
+    total = total * gain + addend
+    if GATED:
+        gate, up = tl.split(tl.reshape(tl.trans(total), (TOKENS, ROWS // 2, 2)))
+        inner = gate * tl.sigmoid(gate) * up / divisor
+        if gated_scale is not None:
+            inner = tl.clamp(inner, -448.0, 448.0, tl.PropagateNan.ALL)
+        pair, line = (tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2))[None, :], tl.trans(token)
+        tl.store(out + line * (OUT // 2) + pair, inner.to(out.dtype.element_ty), (line < tokens) & (pair < OUT // 2))
+    else:
+        target = out + (part * tokens + token) * OUT + row
+        tl.store(target, total, live)
+        if PACKED:
+            tl.store(target + STORED, upper, live)

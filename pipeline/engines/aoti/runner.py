@@ -69,8 +69,8 @@ class Entry:
         self._matrix = (tensors, "embed") if "embed.values" in tensors else (head, "head")
         values = self._matrix[0][f"{self._matrix[1]}.values"]
         self.hidden = values.shape[1]
-        self.frequencies = tensors.get("frequencies", torch.zeros(head_dim // 2, device=values.device))
-        self._magnitudes = tensors.get("magnitudes", torch.ones(head_dim // 2, device=values.device))
+        self.frequencies = tensors.get("frequencies", torch.zeros(head_dim // 2, device=values.device)).double()
+        self._magnitudes = tensors.get("magnitudes", torch.ones(head_dim // 2, device=values.device)).double()
 
     def embed(self, ids: Tensor, positions: Tensor, table: Tensor | None) -> Tensor:
         """[n] to float32 [n, hidden]."""
@@ -86,8 +86,8 @@ class Entry:
 
     def turn(self, positions: Tensor) -> Tensor:
         """The angles are float64, because eviction lets these positions grow without bound."""
-        angles = positions[..., None] * self.frequencies
-        return torch.stack([angles.cos(), angles.sin()], -2).float() * self._magnitudes
+        turn = torch.view_as_real(torch.polar(self._magnitudes, positions[..., None] * self.frequencies))
+        return turn.mT.to(torch.float32, memory_format=torch.contiguous_format)
 
 
 class AotiStepper(Stepper):
