@@ -1,6 +1,8 @@
 """Runs ModelOpt on a loaded model, and writes its unified checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,8 @@ import modelopt.torch.quantization as mtq
 import torch
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.export.quant_utils import to_quantized_weight
-from modelopt.torch.quantization.model_calib import max_calibrate
+from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
+from modelopt.torch.quantization.model_calib import local_hessian_calibrate, max_calibrate
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
@@ -23,13 +26,17 @@ from pipeline.quantization.recipes import excluded_modules, modelopt_config
 # AWQ rounds every weight eleven times for each batch, so few large batches are much faster than many small ones.
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 _HEAD_ROWS = 8192
+_CLIP_SEARCH = {"start_multiplier": 0.64, "stop_multiplier": 1.0, "step_size": 0.03}  # shares of a group's peak
 
 
 def quantize_model(
     model: Any, sizes: Sizes, recipe: Recipe, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
-) -> None:
-    """Insert and calibrate the quantizers, in place. `windows` are token rows of one length."""
-    head = model.get_output_embeddings()
+) -> dict[str, torch.Tensor]:
+    """Insert and calibrate the quantizers, in place. `windows` are token rows of one length.
+
+    Returns the folds: for each layer whose smoothing went into the norm before it, the factors on its input.
+    """
+    head, norms = model.get_output_embeddings(), _norm_weights(model, sizes)
     kinds = (torch.nn.Linear, Conv1D)
     linears = [name for name, module in model.named_modules() if isinstance(module, kinds) and module is not head]
     excluded = excluded_modules(recipe.exclude, linears, sizes)
@@ -56,24 +63,47 @@ def quantize_model(
             layer = model.get_submodule(name)
             layer.weight_quantizer.enable()
             max_calibrate(layer, lambda layer: layer.weight_quantizer(layer.weight))
+        if recipe.format.endswith("awq"):
+            # The export would do this, giving siblings one scale and folding it, but it would undo the clipping.
+            requantize_resmooth_fused_llm_layers(model)
+        if recipe.format == "int4_awq":
+            _clip(model, forward, recipe)
     quantizers = (getattr(model.get_submodule(name), "weight_quantizer", None) for name in linears)
     if recipe.format != "none" and not any(quantizer is not None and quantizer.is_enabled for quantizer in quantizers):
         raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
-
-
-def export_model(model: Any, sizes: Sizes, recipe: Recipe, output: Path) -> None:
-    """Write the checkpoint. This packs the weights in place, so the model is of no use afterwards."""
-    norms = _norm_weights(model, sizes)
-    with torch.no_grad(), working("Exporting the checkpoint"):
-        if recipe.head != "none":
-            _export_head(model, recipe, output)
-        export_hf_checkpoint(model, export_dir=output)
-    # The export moves smoothing scales into the norms. A run-time adapter has to undo that, so keep what they were.
-    folds = {
+    return {
         name: torch.where(before != 0, after / before, 1.0)
         for (name, before), after in zip(norms.items(), _norm_weights(model, sizes).values(), strict=True)
         if not before.equal(after)
     }
+
+
+def _clip(model: Any, forward: Callable[[Any], None], recipe: Recipe) -> None:
+    """AWQ's second step: narrow each group's range where that lowers the error of the layer's output.
+
+    ModelOpt's local-Hessian search does this over all calibration tokens, and far faster than its `awq_clip` over 64.
+    It reads a layer's input before the smoothing, so for its duration a hook smooths ahead of it.
+    """
+    quantizers = {layer: getattr(layer, "input_quantizer", None) for layer in model.modules()}
+    smoothed = {layer: found for layer, found in quantizers.items() if found and found.pre_quant_scale is not None}
+    with ExitStack() as undo:
+        for layer, quantizer in smoothed.items():
+            hook = partial(_scale_input, quantizer.pre_quant_scale)
+            undo.enter_context(layer.register_forward_pre_hook(hook))
+            undo.enter_context(quantizer.disable_pre_quant_scale())
+        local_hessian_calibrate(model, forward, fp8_scale_sweep=False, block_size=recipe.group_size, **_CLIP_SEARCH)
+
+
+def _scale_input(scale: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0] * scale
+
+
+def export_model(model: Any, recipe: Recipe, folds: dict[str, torch.Tensor], output: Path) -> None:
+    """Write the checkpoint. This packs the weights in place, so the model is of no use afterwards."""
+    with torch.no_grad(), working("Exporting the checkpoint"):
+        if recipe.head != "none":
+            _export_head(model, recipe, output)
+        export_hf_checkpoint(model, export_dir=output)
     if folds:
         save_file(folds, output / FOLDS_FILE)
 

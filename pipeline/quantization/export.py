@@ -65,9 +65,8 @@ def export_checkpoint(job: QuantizeJob) -> None:
     else:
         from pipeline.quantization.calibration import export_model, quantize_model
 
-        sizes = describe(info.model_config)
-        quantize_model(model, sizes, recipe, job.windows, job.needs.unsmoothed)
-        export_model(model, sizes, recipe, job.output)
+        folds = quantize_model(model, describe(info.model_config), recipe, job.windows, job.needs.unsmoothed)
+        export_model(model, recipe, folds, job.output)
     config = portable_config(read_json(job.output / "config.json")) | {
         "tie_word_embeddings": model.config.tie_word_embeddings
     }
