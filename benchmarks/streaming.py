@@ -19,7 +19,7 @@ from pipeline.manifest import read_manifest
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.conversation import Conversation, SinkCache, Window
 from pipeline.runtime.decoding import log_softmax
-from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
+from pipeline.runtime.runner import BASE, Runner, Sampling
 from pipeline.runtime.stepping import Stepper, SteppingRunner
 from pipeline.sources.prompts import read_turns
 from pipeline.sources.text import read_text
@@ -39,36 +39,40 @@ def evicting(runner: SteppingRunner, ids: list[int], cache: int, sinks: int) -> 
     )
 
 
-def recomputing(runner: Runner, ids: list[int], cache: int) -> np.ndarray:
+def recomputing(runner: SteppingRunner, ids: list[int], cache: int) -> np.ndarray:
     """A fresh pass over the latest tokens for each step, which is as good as a window of this size can be."""
     step, parts = cache // 8, []
     for end in range(step, len(ids), step):
-        logits = runner.score(Prompt(ids[max(0, end - cache) : end]))[-step:]
+        runner.stepper.start(1)
+        if earlier := ids[max(0, end - cache) : end - step]:
+            runner.stepper.extend([earlier])
+        logits = runner.stepper.extend_scoring(ids[end - step : end])
         parts.append(surprises(logits, ids[end - step + 1 : end + 1]))
     return np.concatenate(parts)
 
 
 def plot(curves: dict[str, np.ndarray], block: int, path: Path) -> None:
-    means = {name: losses.reshape(-1, block).mean(1) / np.log(10) for name, losses in curves.items()}
-    top, count = int(np.ceil(max(values.max() for values in means.values()))), len(next(iter(means.values())))
-    parts = ['<rect width="680" height="320" fill="white"/>', '<text x="10" y="18">perplexity</text>']
+    powers = {name: losses.reshape(-1, block).mean(1) / np.log(10) for name, losses in curves.items()}
+    top, count = int(np.ceil(np.max(list(powers.values())))), len(powers["no sinks"])
+    xs = np.linspace(70, 650, count).round()
+
+    def height(power: float) -> int:
+        return round(280 - 240 * (power - 1) / max(top - 1, 1))
+
+    def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "black") -> str:
+        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
+
+    parts = ['<rect width="680" height="320" fill="white"/>', text(40, 18, "perplexity"), text(365, 316, "tokens read")]
     for power in range(1, top + 1):
-        y = 280 - 240 * (power - 1) / max(top - 1, 1)
-        parts.append(
-            f'<path d="M70 {y:.0f}H660" stroke="#ddd"/><text x="62" y="{y + 4:.0f}" text-anchor="end">{10**power:,}</text>'
-        )
-    for index in range(3, count, 4):
-        parts.append(
-            f'<text x="{70 + 580 * index / (count - 1):.0f}" y="300" text-anchor="middle">{(index + 1) * block:,}</text>'
-        )
-    parts.append('<text x="365" y="316" text-anchor="middle">tokens read</text>')
-    for slot, ((name, values), colour) in enumerate(zip(means.items(), ("#555", "#0072b2", "#d55e00"), strict=True)):
-        points = " ".join(
-            f"{70 + 580 * i / (count - 1):.0f},{280 - 240 * (v - 1) / max(top - 1, 1):.0f}"
-            for i, v in enumerate(values)
-        )
+        parts += [
+            f'<path d="M70 {height(power)}H660" stroke="#ddd"/>',
+            text(62, height(power), f"{10**power:,}", "end"),
+        ]
+    parts += [text(xs[index], 300, f"{(index + 1) * block:,}") for index in range(3, count, 4)]
+    for slot, ((name, values), colour) in enumerate(zip(powers.items(), ("#555", "#0072b2", "#d55e00"), strict=True)):
+        points = " ".join(f"{x},{height(value)}" for x, value in zip(xs, values, strict=True))
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts.append(f'<text x="{200 + 150 * slot}" y="18" fill="{colour}">{name}</text>')
+        parts.append(text(230 + 150 * slot, 18, name, colour=colour))
     opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 680 320" font-family="sans-serif" font-size="13">'
     path.write_text("\n".join([opening, *parts, "</svg>\n"]))
 
@@ -140,9 +144,8 @@ def talk(name: str, runner: Runner, turns: list[str], arguments: argparse.Namesp
     table = np.array(rows)
     for quarter, part in enumerate(np.array_split(table, 4), 1):
         rate = part[:, 0].sum() / part[:, 1].sum()
-        print(
-            f"{name}, quarter {quarter}: {rate:.1f} tokens/s, {part[:, 2].max():.0f} MB, {part[:, 3].sum():.0f} prompt tokens"
-        )
+        memory, prompts = part[:, 2].max(), part[:, 3].sum()
+        print(f"{name}, quarter {quarter}: {rate:.1f} tokens/s, {memory:.0f} MB, {prompts:.0f} prompt tokens")
     overall = table[:, 0].sum() / table[:, 1].sum()
     print(f"{name}: {len(turns)} turns, {table[:, 0].sum():.0f} new tokens, {overall:.1f} tokens/s", flush=True)
     return overall

@@ -58,9 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
             turn = conversation.say(text, printer.update if arguments.streaming or not script else None)
             printer.finish(turn.answer)
             turns, tokens, seconds = turns + 1, tokens + len(turn.answer), seconds + turn.seconds
-            print(
-                f"\n[turn {turns}: {len(turn.prompt)} tokens in, {len(turn.answer)} out, cache {turn.cache_length}/{cache}]\n"
-            )
+            counts = f"{len(turn.prompt)} tokens in, {len(turn.answer)} out, cache {turn.cache_length}/{cache}"
+            print(f"\n[turn {turns}: {counts}]\n")
             if turns == arguments.only_n_first:
                 break
     if turns:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -86,9 +86,12 @@ class SteppingRunner(Runner):
     def _score(self, prompt: Prompt) -> np.ndarray:
         (ids,) = self._start([prompt])
         logits = np.empty((len(ids), self.vocab_size), np.float32)
-        for start in range(0, len(ids), self._SCORING_CHUNK):
-            chunk = slice(start, start + self._SCORING_CHUNK)
-            logits[chunk] = self.stepper.extend_scoring(ids[chunk])
+        # The last few tokens go in one at a time: decoding has kernels of its own, and alone reads a rounded cache.
+        prefilled = len(ids) - min(len(ids) // 16, 16)
+        for start, end in pairwise([*range(0, prefilled, self._SCORING_CHUNK), prefilled]):
+            logits[start:end] = self.stepper.extend_scoring(ids[start:end])
+        for index in range(prefilled, len(ids)):
+            logits[index] = self.stepper.extend([ids[index : index + 1]])[0]
         return logits[-len(prompt.ids) :]
 
     def _start(self, prompts: list[Prompt]) -> list[list[int]]:
