@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pipeline.console import quiet_libraries
+from pipeline.console import log, quiet_libraries
 
 quiet_libraries()
 # The models are tiny and the test processes run side by side, so more threads only wait for each other.
@@ -15,6 +15,13 @@ from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_log(monkeypatch):
+    """A command that is run in this process points the log at a stream that ends with its test."""
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log, name, getattr(log, name))
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +37,9 @@ def connected(address: str | None) -> Iterator[None]:
         raise UnsupportedError("A sweep needs Ray.", "Run `make install EXTRAS=sweep`, or `pip install ray`.")
     if address is None or _is_loopback(address):
         os.environ.update(LOOPBACK)
+    if address is None:
+        # Other users of this machine can reach loopback too. Left to itself, Ray would keep a token in the home folder.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -43,7 +47,7 @@ def connected(address: str | None) -> Iterator[None]:
         if address:
             try:
                 ray.init(address, **quiet)
-            except (ConnectionError, ValueError) as error:
+            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                 raise InputError(f"Cannot join Ray at {address}: {error}", "Check it with `ray status`.") from error
         else:
             with without_api_server():
@@ -130,7 +134,8 @@ class Scheduler:
                 return
             ended = self._ray.wait(list(self._running), timeout=_POLL_S)[0]
             if not ended:
-                log.info("  under way or queued: %s", "; ".join(step.label for step in self._running.values()))
+                first, *rest = self._running.values()
+                log.info("  still going: %s%s", first.label, f", and {len(rest)} more" if rest else "")
             for task in ended:
                 step = self._running.pop(task)
                 if (done := self._collect(task, step)) is None:

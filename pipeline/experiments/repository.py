@@ -47,7 +47,9 @@ class Repository:
         commit = self._git("commit-tree", *options, tree, environment=identity(self.root))
         if remote:
             with self._dvc() as dvc:
-                dvc.fetch(revs=[commit], workspace=False, remote=remote, run_cache=True)
+                # In a commit's own config, DVC resolves a relative path against the wrong folder.
+                settings = {"remote": {remote.lower(): dict(dvc.config["remote"][remote.lower()])}}
+                dvc.fetch(revs=[commit], workspace=False, remote=remote, run_cache=True, config=settings)
         self._git("update-ref", self._ref(name), commit)
 
     def local_site(self, work_dir: Path) -> Site:

@@ -2,16 +2,20 @@
 
 import io
 import os
+import secrets
 import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
+from configobj import ConfigObj
+from filelock import FileLock, Timeout
 
 from pipeline.files import folder_files, write_text
 
@@ -53,9 +57,7 @@ def run_job(job: Job, project: bytes) -> Done:
     """`project` is a tar archive."""
     site = job.site
     work = site.work_dir or Path(os.environ.get(WORK_DIR_VARIABLE) or Path.home() / ".cache/enginesmith")
-    work.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix="step-", dir=work)).resolve()
-    try:
+    with _scratch(work) as scratch:
         copy = scratch / "project"
         with tarfile.open(fileobj=io.BytesIO(project)) as archive:
             archive.extractall(copy, filter="tar")
@@ -71,18 +73,37 @@ def run_job(job: Job, project: bytes) -> Done:
             targets = ["--with-deps", *job.stages] if job.stages else []
             ok = _dvc(["push", "--run-cache", *targets], copy, environment, log)
         return Done(ok, log.read_text("utf-8", "replace") + ("" if ok else _library_logs(copy)), files)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _scratch(work: Path) -> Iterator[Path]:
+    """A new folder, locked while in use. Those that killed workers left behind are removed first."""
+    work.mkdir(parents=True, exist_ok=True)
+    for lock in work.glob("step-*.lock"):
+        with suppress(Timeout), FileLock(lock, timeout=0):
+            _remove(lock)
+    lock = work.resolve() / f"step-{secrets.token_hex(6)}.lock"
+    with FileLock(lock):
+        lock.with_suffix("").mkdir(mode=0o700)  # it will hold the remote's settings
+        try:
+            yield lock.with_suffix("")
+        finally:
+            _remove(lock)
+
+
+def _remove(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    lock.unlink(missing_ok=True)
 
 
 def _configure_dvc(copy: Path, site: Site, work: Path) -> None:
-    from dvc.config import Config
-
-    with Config(str(copy / ".dvc"), validate=False).edit("local", validate=False) as config:
-        config["core"] = {"no_scm": True, "site_cache_dir": str(copy.with_name("site"))}
-        config["cache"] = {"dir": str(work / "cache")} | site.cache
-        if site.remote:
-            config["core"]["remote"], config["remote"] = REMOTE, {REMOTE: site.remote}
+    """Not through DVC's own writer, which in 3.67 fails on a path that is not ASCII."""
+    config = ConfigObj(str(copy / ".dvc/config.local"), encoding="utf-8")
+    config["core"] = {"no_scm": True, "site_cache_dir": str(copy.with_name("site"))}
+    config["cache"] = {"dir": str(work / "cache")} | site.cache
+    if site.remote:
+        config["core"]["remote"], config[f'remote "{REMOTE}"'] = REMOTE, site.remote
+    config.write()
 
 
 def _environment(job: Job, copy: Path) -> dict[str, str]:

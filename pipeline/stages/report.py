@@ -2,7 +2,7 @@
 
 from pipeline.console import working
 from pipeline.engines.verifying import verify_engine
-from pipeline.errors import InputError, UnsupportedError
+from pipeline.errors import EnginesmithError
 from pipeline.evaluation.goldens import INDEX
 from pipeline.evaluation.replay import Replay
 from pipeline.evaluation.verdict import Check, judge
@@ -45,11 +45,11 @@ def run() -> None:
 
 
 def _replay_approved(folder: str) -> tuple[Replay | None, tuple[Check, ...]]:
-    """Goldens that this engine cannot run fail the verdict and not the stage, so that new ones can be approved."""
+    """Goldens that cannot be replayed fail the verdict and not the stage, so that new ones can be approved."""
     try:
         with working(f"Replaying {folder}"):
             replay = verify_engine(ENGINE, locate(folder))
-    except (InputError, UnsupportedError) as error:
+    except EnginesmithError as error:
         problem = error.problem.replace(str(locate(folder)), folder)
         reason = f"{folder} cannot be replayed: {problem} `enginesmith approve` replaces it"
         return None, (Check(name="approved", passed=False, reason=reason),)

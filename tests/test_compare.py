@@ -1,0 +1,80 @@
+"""Ranking experiments."""
+
+import csv
+import io
+
+from pipeline.reporting.comparison import comparison_csv, comparison_page, comparison_text
+from pipeline.reporting.ranking import Results, Run, rank
+
+PARAMS = {"model.source": "m", "quantize.format": "int8", "engine.name": "openvino", "benchmark.batch_size": 1}
+
+
+def run(name, kl, speed, size, passed=True, hardware="CPU A", params=()):
+    results = Results(
+        passed=passed,
+        reasons=[],
+        kl=kl,
+        top1=kl and 1 - kl,
+        decode_tokens_per_s=speed,
+        prefill_tokens_per_s=speed,
+        engine_mb=size,
+        peak_memory_mb=size,
+        hardware=hardware,
+    )
+    status = "passed" if passed else "failed"
+    return Run(name=name, apply=f"dvc exp apply {name}", params=PARAMS | dict(params), results=results, status=status)
+
+
+RUNS = [
+    run("exact", 0.0, 10, 500),
+    run("beaten", 0.02, 20, 200, params={"quantize.group_size": 32}),
+    run("quick", 0.01, 50, 150),
+    run("small", 0.1, 40, 90),
+    run("broken", 0.9, 99, 50, passed=False),
+    run("elsewhere", 0.01, 900, 150, hardware="GPU B"),
+    run("batched", 0.01, 400, 150, params={"benchmark.batch_size": 8}),
+    run("<b>unmeasured</b>", None, 5, 900, params={"model.source": "other"}),
+]
+
+
+def test_the_front_and_the_picks_count_only_builds_timed_alike():
+    first, *others = rank(RUNS).groups
+    assert [row.run.name for row in first.rows] == ["quick", "small", "beaten", "exact", "broken"]
+    assert [row.run.name for row in first.rows if not row.pareto] == ["beaten"]
+    assert {label: row.run.name for label, row in first.picks.items()} == {"fastest": "quick", "smallest": "small"}
+    assert [len(group.rows) for group in others] == [1, 1, 1]
+    assert [row.run.name for row in rank(RUNS, "kl").groups[0].rows][:2] == ["exact", "quick"]
+    assert "None of these passes" in comparison_text(rank(RUNS[4:5]))
+
+
+def test_the_three_forms_agree():
+    ranking = rank(RUNS)
+    assert "The smallest that passes is small: dvc exp apply small" in comparison_text(ranking)
+    rows = {row["experiment"]: row for row in csv.DictReader(io.StringIO(comparison_csv(ranking)))}
+    assert (rows["quick"]["pick"], rows["quick"]["kl"], rows["beaten"]["pareto"]) == ("fastest", "0.01", "False")
+    page = comparison_page(ranking)
+    assert page.count("<circle") == 2 * 7 and page.count(' front"') == 2 * 6
+    assert "<b>unmeasured" not in page and "&lt;b&gt;unmeasured" in page
+
+
+def test_a_failed_or_partial_experiment_never_shows_the_metrics_that_it_inherited(built_project, tmp_path):
+    project = built_project.copy(tmp_path / "plain")  # DVC 3.67 cannot queue under a path that is not ASCII
+    project.dvc("exp", "run", "--queue", "--name", "crashed", "-S", "quantize=fp8")
+    project.dvc("exp", "run", "--queue", "--name", "strict", "-S", "gate.max_total_kl=1e-9")
+    project.dvc("exp", "run", "--run-all")
+    project.dvc("exp", "run", "--name", "partial", "-S", "quantize=int4", "download")
+    output = project.enginesmith("compare", "--csv", "out/all.csv", "--html", "out/all.html").output
+    rows = {row["experiment"]: row for row in csv.DictReader(io.StringIO(project.read("out/all.csv")))}
+    assert {name: row["status"] for name, row in rows.items()} == {
+        "main": "passed",
+        "strict": "failed",
+        "crashed": "the run failed",
+        "partial": "quantize did not finish",
+    }
+    assert float(rows["main"]["kl"]) == project.json("artifacts/metrics/quality.json")["total"]["kl"]
+    assert rows["crashed"]["kl"] == rows["partial"]["kl"] == "" and "fp8" in rows["crashed"]["settings"]
+    assert "<svg" in project.read("out/all.html")
+
+    line = next(line for line in output.splitlines() if line.startswith("The fastest that passes is main"))
+    project.dvc(*line.partition(": dvc ")[2].split())
+    assert "format: int8" in project.read("params.yaml")
