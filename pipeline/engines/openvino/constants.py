@@ -73,14 +73,12 @@ def _raw_constant(data: np.ndarray, shape: list[int], element_type: Any) -> Node
 
 
 def _float_constant(values: torch.Tensor, strict: bool) -> Node:
-    """In a 16-bit type if one holds the values exactly; otherwise float32 at strict precision, or else float16."""
+    """float16, which every CPU reads without expanding it. At strict precision, the narrowest type that is exact."""
     values = values.contiguous()
     for dtype, element_type in ((torch.float16, ov.Type.f16), (torch.bfloat16, ov.Type.bf16)):
         narrow = values.to(dtype)
-        if narrow.to(values.dtype).equal(values):
+        if narrow.to(values.dtype).equal(values) if strict else narrow.isfinite().all():
             return _raw_constant(narrow.view(torch.int16).numpy(), list(values.shape), element_type)
-    if strict:
-        return floats(values.float())
-    if not (narrow := values.half()).isfinite().all():
-        raise ArtifactError("A weight is not finite in float16.", "Check the model, or set engine.dtype=float32.")
-    return _raw_constant(narrow.numpy(), list(values.shape), ov.Type.f16)
+        if not strict:
+            raise ArtifactError("A weight is not finite in float16.", "Check the model, or set engine.dtype=float32.")
+    return floats(values.float())
