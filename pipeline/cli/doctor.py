@@ -2,7 +2,7 @@
 
 import argparse
 
-from pipeline.stages.workspace import CONF, PARAMS
+from pipeline.stages.workspace import CONF, PARAMS, shipped_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
     gpus = ", ".join(f"{gpu.name} (SM {gpu.sm}, {gpu.memory_mb >> 10} GiB)" for gpu in machine.gpus()) or "none"
     unusable = "; torch is a CPU-only build" if machine.gpus() and not machine.torch_has_cuda() else ""
     print(f"CPU: {machine.cpu()}, {machine.cores()} cores\nGPU: {gpus}{unusable}\n")
-    findings = diagnose(CONF, PARAMS)
+    findings = diagnose(CONF if CONF.is_dir() else shipped_project() / CONF, PARAMS)
     for finding in findings:
         print(f"{finding.subject:<22}{'not ready' if finding.lacks else 'ready':<11}{finding.detail}".rstrip())
         for lack in finding.lacks:

@@ -38,6 +38,12 @@ WORK = ARTIFACTS / ".work"  # unfinished outputs
 MEMO = Path(".dvc/tmp/enginesmith")
 
 
+def shipped_project() -> Path:
+    """The project that `init` copies. A checkout is one itself, and the wheel carries its parts; see pyproject.toml."""
+    package = Path(__file__).parent.parent
+    return package / "template" if (package / "template").is_dir() else package.parent
+
+
 def read_spec(stage: str, kind: type[S]) -> S:
     return kind.parse(read_json(SPECS / f"{stage}.json"))
 
