@@ -93,6 +93,7 @@ def test_layers_share_a_program_unless_they_differ(zoo):
 def test_opening_and_running_start_no_compiler(zoo, monkeypatch):
     folder = zoo.build("aoti", zoo.model())[0]
     monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setattr(subprocess, "Popen", None)
     with open_engine(folder) as runner:
         assert beams(runner, PROMPTS, GREEDY) == beams(zoo.original(zoo.model()), PROMPTS, GREEDY)

@@ -8,6 +8,7 @@ import torch
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.linears import fused_gate, pack, place, project
 from pipeline.engines.aoti.plan import Setup, Step
+from pipeline.engines.aoti.replay import StepGraph
 from pipeline.models.weights import Linear, round_to
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -78,3 +79,39 @@ def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, wind
         actual = attend(qkv.cuda(), step, settings.cuda(), gpu, decoding, softcap)
         # A last-bit difference now and then tips a key into the next FP8 value.
         assert error(expected, actual) < max(TOLERANCE[dtype], 1e-3 * fp8)
+
+
+@pytest.mark.parametrize("scale", [None, 0.005])
+def test_the_norm_equals_torch(scale):
+    from pipeline.engines.aoti.norm_kernel import rms_norm
+
+    torch.manual_seed(0)
+    stream, weight, eps = torch.randn(4, 3, 1, 576), torch.randn(576), torch.tensor(0.5)
+    expected = torch.nn.functional.rms_norm(stream.sum(0), [576], weight, 0.5)
+    rounding = (torch.float8_e4m3fn, torch.tensor(scale).cuda()) if scale else (torch.bfloat16, None)
+    x, operand = rms_norm(stream.cuda(), weight.cuda(), eps.cuda(), *rounding)
+    assert error(stream.sum(0), x) < 1e-6
+    expected = round_to("fp8", expected, torch.tensor(scale)) if scale else expected
+    assert error(expected, operand.float() * (scale or 1)) < 5e-3
+
+
+@pytest.mark.parametrize(("detour", "ahead"), [(None, 1), (12, 0)])
+def test_steps_started_on_a_guess_change_no_logit_and_stay_in_the_cache(detour, ahead):
+    torch.manual_seed(0)
+    table, room = torch.randn(50, 50, device="cuda"), 20
+    cache = torch.full((3, room + 1), -1, device="cuda")
+
+    def step(inputs):
+        cache[inputs[1], inputs[2]] = inputs[0]
+        return table[(inputs[0] + inputs[3]) % 50]
+
+    ids = [1, 2, 3]
+    graph = StepGraph(step, [ids, [0, 1, 2], [0] * 3, [0] * 3], None, room)
+    for position in range(room):
+        logits = graph.run([ids, [0, 1, 2], [position] * 3, [position] * 3])
+        assert cache[:, position].tolist() == ids
+        assert torch.equal(torch.tensor(logits), table[(torch.tensor(ids) + position) % 50].cpu())
+        ids = (logits.argmin(-1) if position == detour else logits.argmax(-1)).tolist()
+        if position == 17:
+            assert int((cache[0] >= 0).sum()) == position + 1 + ahead
+    assert cache[:, room].tolist() == [-1] * 3

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.engines.aoti.attention import attend, attention_settings
-from pipeline.engines.aoti.linears import can_fuse_gate, fused_gate, pack, project
+from pipeline.engines.aoti.linears import can_fuse_gate, fused_gate, fused_operand, pack, project
 from pipeline.engines.aoti.plan import Block, Setup, Step, Weights
 from pipeline.errors import UnsupportedError
 from pipeline.models.architecture import Architecture
@@ -121,15 +121,28 @@ def _normed(arch: Architecture, x: Tensor, weights: Weights, role: str) -> Tenso
     return x + weights[f"{role}.bias"] if f"{role}.bias" in weights else x
 
 
+def _enter(
+    arch: Architecture, stream: Tensor, weights: Weights, role: str, name: str, setup: Setup, decoding: bool
+) -> tuple[Tensor, Tensor]:
+    """The residual, and its norm `role` as the input of the linear layer `name`."""
+    if arch.norm == "rms" and (operand := fused_operand(weights, name, setup, decoding)):
+        from pipeline.engines.aoti.norm_kernel import rms_norm
+
+        return rms_norm(stream, weights[f"{role}.weight"], weights["eps"], operand, weights.get(f"{name}.input_scale"))
+    x = stream.sum(0)
+    return x, _normed(arch, x, weights, role)
+
+
 def _layer(arch: Architecture, stream: Tensor, step: Step, weights: Weights, setup: Setup, decoding: bool) -> Tensor:
     linear = partial(project, weights=weights, setup=setup, decoding=decoding)
-    x = stream.sum(0)
-    qkv = linear(_normed(arch, x, weights, "attn_norm"), name="qkv").unflatten(-1, (-1, arch.head_dim))
+    x, normed = _enter(arch, stream, weights, "attn_norm", "qkv", setup, decoding)
+    qkv = linear(normed, name="qkv").unflatten(-1, (-1, arch.head_dim))
     if arch.has("q_norm"):
         query, key, value = qkv.sum(0, keepdim=True).split([arch.heads, arch.kv_heads, arch.kv_heads], 3)
         qkv = torch.cat([_normed(arch, query, weights, "q_norm"), _normed(arch, key, weights, "k_norm"), value], 3)
-    x = linear(attend(qkv, step, weights["attention"], setup, decoding), name="o", residual=x).sum(0)
-    normed, activate = _normed(arch, x, weights, "mlp_norm"), _ACTIVATIONS[arch.activation]
+    attended = linear(attend(qkv, step, weights["attention"], setup, decoding), name="o", residual=x)
+    x, normed = _enter(arch, attended, weights, "mlp_norm", _roles(arch)[2], setup, decoding)
+    activate = _ACTIVATIONS[arch.activation]
     if not arch.gated:
         inner = activate(linear(normed, name="up").sum(0))
     elif arch.activation == "silu" and can_fuse_gate(weights, setup, decoding):

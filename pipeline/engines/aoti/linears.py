@@ -86,11 +86,21 @@ def project(
     return (y if residual is None else y + residual)[None]
 
 
+def fused_operand(weights: Weights, name: str, setup: Setup, decoding: bool) -> torch.dtype | None:
+    """The type in which a kernel of ours may write the input of a layer, or None if the layer needs it in full."""
+    if (
+        not (setup.cuda and decoding)
+        or setup.dtype == "float32"
+        or {f"{name}.lora_a", f"{name}.pre_scale"} & {*weights}
+    ):
+        return None
+    return torch.float8_e4m3fn if f"{name}.input_scale" in weights else setup.compute
+
+
 def can_fuse_gate(weights: Weights, setup: Setup, decoding: bool) -> bool:
-    """Whether `fused_gate` applies: `gate_up` must come in one part, and `down` need nothing but rounded input."""
-    obstacles = {"gate_up.lora_a", "down.lora_a", "down.pre_scale"} & set(weights)
-    suitable = weights["gate_up.values"].dtype != torch.uint8 and setup.dtype != "float32"
-    return setup.cuda and decoding and suitable and not obstacles
+    """Whether `fused_gate` applies. INT4 is too slow in one part."""
+    plain = weights["gate_up.values"].dtype != torch.uint8 and "gate_up.lora_a" not in weights
+    return plain and fused_operand(weights, "down", setup, decoding) is not None
 
 
 def fused_gate(x: Tensor, weights: Weights, setup: Setup) -> Tensor:

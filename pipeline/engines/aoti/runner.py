@@ -15,6 +15,7 @@ from pipeline.engines.aoti.described import lora_weights
 from pipeline.engines.aoti.linears import in_order, look_up, place
 from pipeline.engines.aoti.options import Options
 from pipeline.engines.aoti.plan import CHUNK, ENTRY_FILE, HEAD_FILE, Plan, Step, Weights, layer_file, program_file
+from pipeline.engines.aoti.replay import StepGraph
 from pipeline.engines.opening import OpenJob, load_adapters
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
 from pipeline.manifest import Manifest
@@ -120,7 +121,7 @@ class AotiStepper(Stepper):
         self._head_weights, self._weights = in_order(head), _weights_by_adapter(job, plan, layers)
         self.evicts = "frequencies" in entry
         self._span = torch.arange(setup.cache_shape[3], device=setup.device)
-        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._graphs: dict[tuple[int, int], StepGraph] = {}
         self._pool = torch.cuda.graph_pool_handle() if setup.cuda else None
         self.start(1)
 
@@ -130,6 +131,7 @@ class AotiStepper(Stepper):
                 f"The prompt table has {table.shape[1]} columns; this model's embeddings have {self._entry.hidden}.",
                 "Use a table that was trained on this model.",
             )
+        self._forget_guesses()
         self._cache.start(rows)
         self._adapter = adapter
         self._table = None if table is None or not len(table) else torch.tensor(table, device=self._setup.device)
@@ -147,17 +149,21 @@ class AotiStepper(Stepper):
         return np.concatenate([self._logits(chunk).cpu().numpy() for chunk in self._feed(0, tokens)])
 
     def reorder(self, parents: Sequence[int]) -> None:
+        self._forget_guesses()
         self._cache.reorder(parents)
 
     def evict(self, keep: int, drop: int) -> None:
         if not self.evicts:
             super().evict(keep, drop)
+        self._forget_guesses()
         self._cache.evict(keep, drop, self._entry.frequencies)
 
     def memory_mb(self) -> float | None:
         return torch.cuda.max_memory_reserved() / 2**20 if self._setup.cuda else None
 
     def close(self) -> None:
+        if self._setup.cuda:
+            torch.cuda.synchronize()  # a guessed step may still be running
         # The graphs go first: they point into the programs and the tensors.
         for name in ("_graphs", "_prefill", "_decode", "_head", "_weights", "_head_weights", "_entry", "_cache"):
             vars(self).pop(name, None)
@@ -166,6 +172,7 @@ class AotiStepper(Stepper):
 
     def _feed(self, row: int, tokens: Sequence[int]) -> list[Tensor]:
         """Prefill one row. Returns [new, hidden] for each chunk."""
+        self._forget_guesses()
         cache, device, kept = self._cache, self._setup.device, []
         slot = torch.tensor([cache.slots[row]], device=device)
         for start in range(0, len(tokens), CHUNK):
@@ -178,8 +185,7 @@ class AotiStepper(Stepper):
 
     def _step(self, inputs: Tensor) -> Tensor:
         """`inputs` is int64 [4, rows]: ids, slots, positions, and positions for RoPE."""
-        # Copies, because a program expects each input to start on a 16-byte boundary.
-        ids, slots, positions, turned = inputs[0], inputs[1].clone(), inputs[2].clone(), inputs[3]
+        ids, slots, positions, turned = inputs.unbind()
         x = self._entry.embed(ids, positions, None)
         stream = torch.nn.functional.pad(x[None, :, None], (0, 0, 0, 0, 0, 0, 0, self._setup.parts - 1))
         return self._logits(self._layers(self._decode, stream, slots, positions[:, None], turned[:, None]))
@@ -197,18 +203,12 @@ class AotiStepper(Stepper):
     def _replay(self, inputs: list[list[int]]) -> np.ndarray:
         key = (len(inputs[0]), self._adapter)
         if key not in self._graphs:
-            given = torch.tensor(inputs).pin_memory()
-            # A plain run loads the kernels, which a capture cannot. The replay writes the same keys again.
-            logits = self._step(given.cuda()).cpu().pin_memory()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool):
-                logits.copy_(self._step(given.cuda(non_blocking=True)), non_blocking=True)
-            self._graphs[key] = graph, given, logits
-        graph, given, logits = self._graphs[key]
-        given.numpy()[:] = inputs
-        graph.replay()
-        torch.cuda.current_stream().synchronize()
-        return logits.numpy()
+            self._graphs[key] = StepGraph(self._step, inputs, self._pool, room=self._setup.cache_shape[3])
+        return self._graphs[key].run(inputs)
+
+    def _forget_guesses(self) -> None:
+        for graph in self._graphs.values():
+            graph.restart()
 
 
 def _load(package: Path) -> Any:

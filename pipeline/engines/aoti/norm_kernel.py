@@ -1,0 +1,47 @@
+"""A Triton RMS norm for a decode step, from the parts of the residual stream to the operand of the next product.
+
+So short a kernel takes as long as its chain of loads. This one asks for everything at once; Inductor's asks for the
+weight and the scale only after the sum.
+"""
+
+# Triton reads annotations, so its kernels carry only its own.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+
+def rms_norm(
+    stream: Tensor, weight: Tensor, eps: Tensor, operand_type: torch.dtype, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The sum of float32 [parts, tokens, 1, hidden], and its norm as `operand_type`: FP8 if there is a `scale`."""
+    parts, tokens, _, hidden = stream.shape
+    x, operand = stream.new_empty(stream.shape[1:]), stream.new_empty(stream.shape[1:], dtype=operand_type)
+    block = 1 << (hidden - 1).bit_length()
+    wrap_triton(_rms_norm)[tokens, 1](
+        *(stream.contiguous(), weight, eps, scale, x, operand, tokens, parts, hidden, block),
+        num_warps=max(1, min(16, block // 256)),
+    )
+    return x, operand
+
+
+@triton.jit
+def _rms_norm(
+    parts, weight, eps, scale, summed, operand, tokens, PARTS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
+):
+    column = tl.arange(0, BLOCK)
+    index, live = tl.program_id(0) * HIDDEN + column, column < HIDDEN
+    gain, floor = tl.load(weight + column, live, 0.0), tl.load(eps)
+    divisor = 1.0 if scale is None else tl.load(scale)
+    x = tl.load(parts + index, live, 0.0)
+    for part in tl.static_range(1, PARTS):
+        x += tl.load(parts + part * tokens * HIDDEN + index, live, 0.0)
+    tl.store(summed + index, x, live)
+    normed = x * gain * (tl.rsqrt(tl.sum(x * x) / HIDDEN + floor) / divisor)
+    if scale is not None:
+        normed = tl.clamp(normed, -448.0, 448.0, tl.PropagateNan.ALL)
+    tl.store(operand + index, normed.to(operand.dtype.element_ty), live)
