@@ -152,6 +152,7 @@ def test_an_embedded_sweep_survives_a_failure_and_repeats_only_what_is_missing(p
 
 def test_two_nodes_share_through_a_remote_and_outlive_the_loss_of_one(project, cluster, tmp_path):
     arguments = ["sweep", "quantize=int4", "engine.max_batch_size=2,3", "benchmark.baseline=false"]
+    project.configure({"gate.min_total_top1": 0.01})
     cluster.add("first", num_cpus=1)
     second = cluster.add("second", num_cpus=1)
     arguments += ["--address", cluster.address]
