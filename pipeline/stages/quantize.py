@@ -1,5 +1,7 @@
 """Calibration and export, in the layout that the engine reads."""
 
+import os
+
 from pipeline.engines.registry import engine_module
 from pipeline.models.encoding import pack_windows
 from pipeline.models.tokenizer_import import configured_tokenizer, end_ids
@@ -10,6 +12,8 @@ from pipeline.stages.workspace import CHECKPOINT, MODEL, adapter_folders, output
 
 
 def run() -> None:
+    # ModelOpt wraps a function that we never call in torch.compile, and so would import all of Inductor.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     spec = read_spec("quantize", QuantizeSpec)
     tokenizer, calib, layout = configured_tokenizer(MODEL, spec.tokenizer), spec.calib, spec.needs.layout
     export = export_checkpoint if layout == "huggingface" else engine_module(layout, "checkpoint").export_checkpoint
