@@ -164,6 +164,14 @@ def test_overrides_outlast_other_edits_and_end_with_an_edit_of_their_own(here, c
     assert here.params["quantize"]["group_size"] == "auto"
 
 
+def test_an_experiments_copy_may_lack_an_untracked_preset(here, tmp_path, monkeypatch):
+    shutil.copytree("conf", tmp_path / "home/conf")
+    (here.root / "conf/model/tiny.yaml").unlink()
+    monkeypatch.setenv("DVC_ROOT", str(tmp_path / "home"))
+    monkeypatch.setenv("DVC_EXP_NAME", "trial")
+    assert here.run_configure() == set()
+
+
 def test_a_recipe_is_recognised_as_one_override(here, caplog):
     here.write("conf/recipe/mine.yaml", "# @package _global_\ndefaults:\n  - override /quantize: none\nrecipe: mine\n")
     here.experiment("recipe=mine")

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.errors import ConfigError
 from pipeline.files import read_json, sha256, write_json, write_text
+from pipeline.sources.locations import home_root
 
 STATE_VERSION = 1
 
@@ -37,6 +39,11 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
     dropped: list[dict[str, Any]] = []
     if in_experiment:
         params = load_yaml(params_file)
+        try:
+            composer.compose([])
+        except ConfigError:
+            # The copy of a --temp experiment lacks untracked presets. DVC composed from the user's own folder.
+            composer = Composer(home_root() / conf)
     else:
         params, dropped = composer.reapply(state["overrides"] if state else [])
         # Whatever else changed params.yaml, an editor or `git checkout`, has the last word on those keys.
