@@ -6,14 +6,13 @@ import shutil
 import sys
 from pathlib import Path
 
-import pipeline
 from pipeline.errors import InputError
 from pipeline.experiments.git import git, identity
 from pipeline.files import copy_files, folder_files, write_text
 from pipeline.planning.composition import compose_params, dump_yaml
-from pipeline.stages.workspace import CONF, PARAMS
+from pipeline.stages.workspace import CONF, PARAMS, shipped_project
 
-# The checkout is itself a project, and the wheel carries these parts of it; see pyproject.toml.
+# The wheel carries the same list; see pyproject.toml.
 TEMPLATE = (
     "conf",
     "dvc.yaml",
@@ -23,6 +22,7 @@ TEMPLATE = (
     ".gitignore",
     "artifacts/.gitignore",
     "artifacts/README.md",
+    "requirements-tensorrt-llm.txt",
 )
 _MAY_EXIST = {".git", ".venv"}
 
@@ -49,8 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _copy_template(folder: Path) -> list[str]:
-    package = Path(pipeline.__file__).parent
-    source = package / "template" if (package / "template").is_dir() else package.parent
+    source = shipped_project()
     names = []
     for part in TEMPLATE:
         names += [f"{part}/{name}" for name in folder_files(source / part)] if (source / part).is_dir() else [part]

@@ -46,7 +46,7 @@ class LlamaCpp(Engine[Options]):
         attention_sinks=True,
     )
     libraries = ("llama-cpp-python", "gguf")
-    install = "make install EXTRAS=llama-cpp"
+    install = "make install EXTRAS=llama-cpp, or pip install gguf llama-cpp-python"
 
     def check(self, target: Target[Options]) -> None:
         _check_options(target)
