@@ -8,7 +8,7 @@ from pipeline.engines.tensorrt_llm.client import Worker, WorkerError, resolve_co
 from pipeline.engines.tensorrt_llm.settings import Backend, Options
 from pipeline.machine import Gpu
 
-INSTALL = "make tensorrt-llm (without a Makefile: install requirements-tensorrt-llm.txt into .venv-tensorrt-llm)"
+INSTALL = "make tensorrt-llm"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,10 @@ class TensorRtLlm(Engine[Options]):
     def lacks(self, options: Options) -> list[Lack]:
         found = find_install(options)
         if found.absence:
-            remedy = f"Run `{INSTALL}` on a GPU host, or point engine.command at an install. {_WAY_OUT}"
+            remedy = (
+                f"Run `{INSTALL}` on a GPU host (it installs requirements-tensorrt-llm.txt into .venv-tensorrt-llm), "
+                f"or point engine.command at an install. {_WAY_OUT}"
+            )
             return [Lack(f"TensorRT-LLM is not installed: {found.absence}", remedy)]
         backend, ranks, gpus, lacks = backend_of(options), options.world_size, found.gpus, []
         if backend not in found.backends:
