@@ -149,7 +149,7 @@ def test_adapters_templates_and_another_vocabulary_are_applied(run, zoo, engine)
         {"role": role, "content": text}
         for role, text in (("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c"))
     ]
-    assert vicuna.render(talk) == "<s>S USER: a ASSISTANT: b</s>USER: c ASSISTANT:"
+    assert vicuna.render(talk) == "S USER: a ASSISTANT: b</s>USER: c ASSISTANT:"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -268,3 +269,18 @@ def test_a_job_too_large_for_the_machine_gets_a_warning(here, caplog):
     here.run_configure()
     warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert any("GB of disk" in line for line in warnings) and any("memory" in line for line in warnings)
+
+
+def test_a_lengths_file_beside_the_prompts_is_in_the_keys(here):
+    np.save("inputId-a.npy", [[5, 6, 7]])
+    here.configure({"golden.prompts": "inputId-a.npy"})
+    here.run_configure()
+    np.save("inputLength-a.npy", [2])
+    assert here.run_configure() == {"reference", "golden"}
+
+
+def test_evaluating_on_the_calibration_text_gets_a_warning(here, caplog):
+    assert "look too good" not in caplog.text
+    here.configure({"evaluate.source": SMALL["quantize.calib.source"]})
+    here.run_configure()
+    assert "look too good" in caplog.text

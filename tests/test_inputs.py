@@ -202,3 +202,19 @@ def test_neither_a_pickle_nor_remote_code_nor_a_chat_template_can_run_code(model
     with pytest.raises(InputError, match="could run code"):
         load_model(model, "float32")
     assert not marker.exists()
+
+
+def test_a_csv_corpus_is_read_by_its_column(save):
+    path = save(["id;text", '1;"a; b"', "2;héllo"], ".csv", ("utf-8-sig", "\r\n", "\r\n", str.upper))
+    assert list(file_documents(path, "text")) == ["a; b", "héllo"]
+    with pytest.raises(InputError, match="line 2: there is no text under 'body'; it has id, text"):
+        list(file_documents(path, "body"))
+
+
+def test_a_cut_bin_file_and_a_mistyped_adapter_are_named(zoo, model):
+    shard(model, torch.save, "pytorch_model", ".bin")
+    os.truncate(model / "pytorch_model-1.bin", 5000)
+    with pytest.raises(InputError, match=r"pytorch_model-1\.bin is cut short"):
+        local_files(model)
+    with pytest.raises(InputError, match="does not exist"):
+        zoo.original(zoo.model(), [model / "typo"])

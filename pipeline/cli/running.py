@@ -129,7 +129,7 @@ def sampling(arguments: argparse.Namespace, tokenizer: "Tokenizer") -> "Sampling
     def encoded(words: list[str]) -> tuple[tuple[int, ...], ...]:
         if "" in words:
             raise InputError("A stop word or bad word is empty.", "Remove it.")
-        return tuple(tuple(tokenizer.encode(word, special_tokens=False)) for word in words)
+        return tuple(tuple(tokenizer.encode_within(word)) for word in words)
 
     chosen = Sampling(
         max_new_tokens=arguments.max_output_len,

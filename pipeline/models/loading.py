@@ -15,7 +15,7 @@ from pipeline.files import read_json
 from pipeline.models.chatglm import as_glm_config, as_glm_tensors
 from pipeline.models.families import describe
 from pipeline.models.tensor_files import read_tensors, unreadable
-from pipeline.sources.repository import local_weight_files
+from pipeline.sources.repository import local_files, local_weight_files
 
 
 def built_in_config(config: dict[str, Any]) -> Any:
@@ -78,6 +78,7 @@ def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
     from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
     for index, folder in enumerate(folders):
+        local_files(folder, "adapter_model")
         name, config = str(index), PeftConfig.from_pretrained(str(folder))
         config.inference_mode, config.task_type = True, "CAUSAL_LM"
         tensors = dict(read_tensors(folder, "adapter_model"))

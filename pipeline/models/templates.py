@@ -1,6 +1,7 @@
 """Prompt formats for models that ship no chat template."""
 
 import json
+import re
 
 from pipeline.errors import ConfigError
 
@@ -10,7 +11,7 @@ _VICUNA_SYSTEM = (
 )
 TEMPLATES = {
     "vicuna": (
-        "{{ bos_token }}{% if messages[0].role == 'system' %}{{ messages[0].content }}"
+        "{% if messages[0].role == 'system' %}{{ messages[0].content }}"
         "{% else %}" + _VICUNA_SYSTEM + "{% endif %} {% for m in messages %}"
         "{% if m.role == 'user' %}USER: {{ m.content }} ASSISTANT:"
         "{% elif m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
@@ -35,19 +36,22 @@ PLACEHOLDER = "{input_text}"
 def prompt_template(given: str, prefix: str = "") -> str:
     """The Jinja source for a named format, a Jinja template, or a format string around `{input_text}`.
 
-    A format string says nothing of special tokens, so it gets `prefix`: the text of those that start any input.
+    Vicuna's format and a format string say nothing of special tokens, so they get `prefix`: the text of those that
+    start any input.
     """
+    prefix = "{{ " + json.dumps(prefix, ensure_ascii=False) + " }}" if prefix else ""
     if given in TEMPLATES:
-        return TEMPLATES[given]
+        return prefix * (given == "vicuna") + TEMPLATES[given]
+    given = re.sub(r"\{\{\s*input_text\s*\}\}", PLACEHOLDER, given)
     if PLACEHOLDER in given:
         turn = " + m.content + ".join(json.dumps(part, ensure_ascii=False) for part in given.split(PLACEHOLDER))
         return (
             prefix + "{% for m in messages %}{% if m.role == 'user' %}{{ " + turn + " }}"
             "{% else %}{{ m.content + '\\n' }}{% endif %}{% endfor %}"
         )
-    if "{%" in given or "{{" in given:
+    if ("{%" in given or "{{" in given) and "messages" in given:
         return given
     raise ConfigError(
         f"The prompt template {given!r} is unknown.",
-        f"Use one of {', '.join(TEMPLATES)}, a text with {PLACEHOLDER} in it, or a Jinja chat template.",
+        f"Use one of {', '.join(TEMPLATES)}, a text with {PLACEHOLDER} in it, or Jinja over `messages`.",
     )

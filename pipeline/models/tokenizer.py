@@ -46,6 +46,9 @@ class Tokenizer:
         if not given:
             return self
         prefix = "".join(self.backend.id_to_token(token) or "" for token in self.prefix)
+        # SentencePiece puts a blank before a text, but some of its ports do not when a special token comes first.
+        if prefix and self.encode(f"{prefix}A", special_tokens=False) != self.encode("A"):
+            prefix += " " * (self.encode(f"{prefix} A", special_tokens=False) == self.encode("A"))
         return Tokenizer(self.backend, self.special, prompt_template(given, prefix))
 
     def special_id(self, kind: str) -> int | None:
@@ -53,6 +56,11 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         return self.backend.encode(text, add_special_tokens=special_tokens).ids
+
+    def encode_within(self, text: str) -> list[int]:
+        """As it is encoded in the middle of a text: without the blank that SentencePiece puts at the start."""
+        anchor, whole = (self.encode(part, special_tokens=False) for part in ("\n", "\n" + text))
+        return whole[len(anchor) :] if whole[: len(anchor)] == anchor else self.encode(text, special_tokens=False)
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)

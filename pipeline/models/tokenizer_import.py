@@ -1,10 +1,11 @@
 """Turns a tokenizer, as its makers ship it, into our self-contained `Tokenizer`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json
@@ -133,6 +134,11 @@ def _sentencepiece(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     else:
         model = models.Unigram([(piece.piece, piece.score) for piece in pieces], trainer.unk_id, trainer.byte_fallback)
     backend, spec = tokenizers.Tokenizer(model), proto.normalizer_spec
+    whole = sorted((piece.piece for piece in pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
+    if whole and trainer.model_type == schema.TrainerSpec.BPE:
+        # These are never merged, nor made by merges. As added tokens they would each start a text, with its blank.
+        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("|".join(map(re.escape, whole))), "isolated")
+        backend.model.ignore_merges = True
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(tokenizers.Regex("^ +| +$|(?<= ) +"), "")]

@@ -17,6 +17,7 @@ class Settled:
     params: dict[str, Any]
     overrides: list[str]  # in force, as one would type them after -S
     dropped: list[str]  # ended by an edit under conf/
+    rewritten: list[str]  # keys that params.yaml had otherwise, when there was no record of which side had changed
 
 
 def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experiment: bool) -> Settled:
@@ -29,7 +30,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
         return {path.as_posix(): sha256(path)[:16] for path in [*files, params_file] if path.exists()}
 
     if state and state["files"] == digests() and not reads_environment:
-        return Settled(state["params"], _typed(state["overrides"]), [])
+        return Settled(state["params"], _typed(state["overrides"]), [], [])
 
     # Importing Hydra and composing is most of what an unchanged run would cost.
     from pipeline.planning.composition import dump_yaml, load_yaml
@@ -37,6 +38,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
 
     composer = Composer(conf)
     dropped: list[dict[str, Any]] = []
+    rewritten: list[str] = []
     if in_experiment:
         params = load_yaml(params_file)
         try:
@@ -47,15 +49,18 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
     else:
         params, dropped = composer.reapply(state["overrides"] if state else [])
         # Whatever else changed params.yaml, an editor or `git checkout`, has the last word on those keys.
-        edits = differences(state["params"], load_yaml(params_file)) if state and params_file.exists() else {}
-        for key, (_, value) in edits.items():
-            params = patched(params, key, value)
+        known = state["params"] if state else params
+        for key, (_, value) in differences(known, load_yaml(params_file) if params_file.exists() else known).items():
+            if state:
+                params = patched(params, key, value)
+            else:
+                rewritten.append(".".join(key))
     overrides = composer.infer(params)
     if not in_experiment:
         write_text(params_file, dump_yaml(params))
     state = {"format_version": STATE_VERSION, "files": digests(), "params": params, "overrides": overrides}
     write_json(state_file, state)
-    return Settled(params, _typed(overrides), _typed(dropped))
+    return Settled(params, _typed(overrides), _typed(dropped), rewritten)
 
 
 def _typed(overrides: list[dict[str, Any]]) -> list[str]:

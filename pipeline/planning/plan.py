@@ -18,7 +18,7 @@ from pipeline.planning.code import code_digests, data_digests
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.target import resolve_target
 from pipeline.planning.thresholds import resolve_thresholds
-from pipeline.sources.locations import is_hub_id, locate
+from pipeline.sources.locations import is_hub_id, lengths_file, locate
 from pipeline.sources.prompts import read_prompts, read_turns
 
 _MODELLING = ("torch", "transformers", "tokenizers")
@@ -29,6 +29,15 @@ class Plan:
     name: str
     target: Target[Any]
     specs: dict[str, specs.Spec]  # by stage
+
+    @property
+    def evaluates_on_calibration_text(self) -> bool:
+        quantize, reference = self.specs["quantize"], self.specs["reference"]
+        assert isinstance(quantize, specs.QuantizeSpec) and isinstance(reference, specs.ReferenceSpec)
+        if not (quantize.calib and reference.work):
+            return False
+        texts = quantize.calib, reference.work.text
+        return len({(text.sha256, text.commit, text.files[:1], text.settings.column) for text in texts}) == 1
 
 
 def make_plan(params: dict[str, Any], conf: Path, pins: Pins, *, check_machine: bool = True) -> Plan:
@@ -54,7 +63,7 @@ def make_plan(params: dict[str, Any], conf: Path, pins: Pins, *, check_machine: 
 
 def _check_settings(config: Config) -> None:
     model = config.model
-    unpinned = model.revision == "main" and "@" not in model.source
+    unpinned = (model.source.partition("@")[2] or model.revision) == "main"
     if model.trust_remote_code and unpinned and is_hub_id(model.source):
         raise ConfigError(
             "model.trust_remote_code is on, but model.revision is `main`, whose code can change at any time.",
@@ -99,7 +108,7 @@ class _Specs:
         self.reference_device = machine.torch_device(self.config.reference.device, "reference.device")
         prompts = locate(self.config.golden.prompts)
         read_prompts(prompts)
-        self.prompts_sha256 = pins.file(prompts)
+        self.prompts_sha256 = "+".join(pins.file(path) for path in (prompts, lengths_file(prompts)) if path)
 
     def all(self) -> dict[str, specs.Spec]:
         return {

@@ -8,9 +8,13 @@ from pathlib import Path
 from pipeline import machine
 from pipeline.engines.registry import engine
 from pipeline.planning.plan import Plan
-from pipeline.specs import QuantizeSpec, ReferenceSpec
+from pipeline.specs import BenchmarkSpec, QuantizeSpec, ReferenceSpec
 
 _GB = 1e9
+_LESS_MEMORY = (
+    "Quantizing on a CPU takes the whole model in float32, so it needs a GPU or a larger machine. "
+    "For the later stages, set reference.dtype=bfloat16 and benchmark.baseline=false."
+)
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _QUANTIZED_BYTES = {"int8": 1.0, "int8_sq": 1.0, "fp8": 1.0}  # the other formats take four bits and their scales
 
@@ -42,7 +46,9 @@ def estimate(plan: Plan, stages: Collection[str]) -> Estimate:
     }
     if work := reference.work:
         disk["reference"] = head + 4 * model.hidden * work.text.settings.size * work.text.settings.length
-        loads["reference"] = (work.device, model.parameters * _BYTES[work.dtype])
+        loads["reference"] = loads["evaluate"] = (work.device, model.parameters * _BYTES[work.dtype])
+    if isinstance(timing := plan.specs["benchmark"], BenchmarkSpec) and timing.benchmark.baseline:
+        loads["benchmark"] = (timing.device, model.parameters * (2 if timing.device == "cuda" else 4))
 
     def peak(device: str) -> float:
         sizes = (size for stage, (where, size) in loads.items() if stage in stages and where == device)
@@ -57,7 +63,7 @@ def shortages(needed: Estimate, folder: Path) -> Iterator[str]:
     gpu = machine.gpus()[0].memory_mb * 2**20 if machine.gpus() else 0
     for what, need, have, remedy in (
         ("disk", needed.disk_gb, shutil.disk_usage(folder).free, "Free some space; `dvc gc -w` drops other builds."),
-        ("memory", needed.memory_gb, psutil.virtual_memory().available, "Use a GPU, or reference.dtype=bfloat16."),
+        ("memory", needed.memory_gb, psutil.virtual_memory().available, _LESS_MEMORY),
         ("GPU memory", needed.gpu_gb, gpu, "Set reference.dtype=bfloat16, or reference.device=cpu."),
     ):
         # No GPU at all is not a shortage: the engine's library may run on another host's, or refuse by itself.

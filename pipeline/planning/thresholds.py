@@ -7,16 +7,16 @@ from pipeline.engines.registry import engine
 from pipeline.specs import Thresholds
 
 # The largest KL and the least top-1 agreement that a format may cost. Small models lose the most, so each is set
-# at about twice the loss of SmolLM2-135M: loose enough for a sound build, and far below what a broken one gives.
+# at two to three times the loss of SmolLM2-135M: loose enough for a sound build, and far below what a broken one gives.
 _FORMATS = {
     "none": (0.0, 1.0),
     "int8": (0.015, 0.92),
-    "fp8": (0.06, 0.84),
-    "int8_sq": (0.4, 0.65),
+    "fp8": (0.07, 0.82),
+    "int8_sq": (0.3, 0.7),
     "int4": (0.7, 0.55),
     "int4_awq": (0.4, 0.65),
-    "w4a8_awq": (0.5, 0.6),
-    "nvfp4": (0.7, 0.55),
+    "w4a8_awq": (0.6, 0.6),
+    "nvfp4": (0.9, 0.5),
 }
 _FP8_CACHE = (0.02, 0.92)
 

@@ -140,13 +140,7 @@ class Conversation:
             return self.tokenizer.encode_chat([question])
         earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}] * min(self._turns, 999)
         between = self.tokenizer.render([*earlier, question]).split(_MARK, len(earlier) // 2)[-1]
-        # Encoded after an anchor, since SentencePiece puts a blank before whatever comes first.
-        anchor, whole = (self.tokenizer.encode(part, special_tokens=False) for part in ("a", "a" + between))
-        return (
-            whole[len(anchor) :]
-            if whole[: len(anchor)] == anchor
-            else self.tokenizer.encode(between, special_tokens=False)
-        )
+        return self.tokenizer.encode_within(between)
 
     def _answer_by_requests(
         self, new: list[int], sampling: Sampling, on_tokens: Callable[[list[int]], None] | None

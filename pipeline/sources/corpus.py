@@ -1,6 +1,8 @@
 """Documents for calibration and evaluation, from a file or a hub data set."""
 
+import csv
 import gzip
+import io
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -15,7 +17,7 @@ from pipeline.specs import Corpus
 LIMIT_MB = 1024
 PARQUET_REMEDY = "Run `make install EXTRAS=datasets`, or `pip install pyarrow`."
 Document = str | list[Message]
-_DATA_SUFFIXES = (".parquet", ".txt", ".jsonl", ".jsonl.gz", ".json.gz")
+_DATA_SUFFIXES = (".parquet", ".csv", ".txt", ".jsonl", ".jsonl.gz", ".json.gz")
 
 
 def dataset_files(dataset: Dataset, names: list[str]) -> list[str]:
@@ -49,11 +51,13 @@ def read_documents(corpus: Corpus) -> Iterator[Document]:
 
 
 def file_documents(path: Path, column: str) -> Iterator[Document]:
-    """A record of JSON Lines or Parquet is a document, and so is a paragraph of plain text."""
+    """A record of JSON Lines, CSV or Parquet is a document, and so is a paragraph of plain text."""
     suffix = path.suffix.lower()
     records: Iterator[tuple[str, Any]]
     if suffix == ".parquet":
         records = _parquet_records(path)
+    elif suffix in (".csv", ".tsv"):
+        records = _csv_records(path)
     elif suffix == ".gz":
         records = _gzip_records(path)
     elif suffix in JSON_SUFFIXES:
@@ -84,6 +88,16 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path.name}, row {index}", row) for index, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a Parquet file: {error}", "Fetch or save it again.") from error
+
+
+def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
+    text = read_text(path, LIMIT_MB).lstrip("\n")
+    csv.field_size_limit(LIMIT_MB << 20)
+    rows = csv.DictReader(io.StringIO(text), delimiter=max(",;\t", key=text.partition("\n")[0].count))
+    for row in rows:
+        if None in row:
+            raise InputError(f"{path}, line {rows.line_num}: there are more cells than headings.", "Quote the text.")
+        yield f"{path}, line {rows.line_num}", row
 
 
 def _gzip_records(path: Path) -> Iterator[tuple[str, Any]]:

@@ -29,6 +29,12 @@ def locate(path: str) -> Path:
     return here if here.exists() or not (home_root() / here).exists() else home_root() / here
 
 
+def lengths_file(rows: Path) -> Path | None:
+    """The `inputLength-*.npy` beside an `inputId-*.npy`, if there is one."""
+    lengths = rows.with_name(rows.name.replace("inputId", "inputLength"))
+    return lengths if lengths != rows and lengths.suffix.lower() == ".npy" and lengths.exists() else None
+
+
 def is_hub_id(source: str) -> bool:
     """A folder that exists wins over a repository of the same name."""
     return _HUB_ID.fullmatch(source) is not None and not locate(source).exists()

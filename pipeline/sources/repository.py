@@ -1,6 +1,7 @@
 """Which files of a model or adapter repository are needed, be it on the hub or in a folder."""
 
 import json
+import zipfile
 from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
@@ -87,9 +88,11 @@ def _names(folder: Path) -> list[str]:
 def _checked(folder: Path, names: list[str]) -> list[str]:
     for name in names:
         with (folder / name).open("rb") as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise InputError(f"{folder / name} is a Git LFS pointer, not the file.", "Run `git lfs pull` there.")
-        if name.endswith(".safetensors") and not _is_whole(folder / name):
+            start = stream.read(len(_LFS_POINTER))
+        if start == _LFS_POINTER:
+            raise InputError(f"{folder / name} is a Git LFS pointer, not the file.", "Run `git lfs pull` there.")
+        cut_archive = name.endswith(".bin") and start.startswith(b"PK") and not zipfile.is_zipfile(folder / name)
+        if cut_archive or (name.endswith(".safetensors") and not _is_whole(folder / name)):
             raise InputError(f"{folder / name} is cut short or damaged.", "Copy or download it again.")
     return names
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.sources.locations import lengths_file
 from pipeline.sources.text import check_size, numbered_lines, read_text
 
 LIMIT_MB = 256
@@ -40,8 +41,7 @@ def read_token_rows(path: Path, fill: int | None = None) -> list[tuple[str, list
         if array.ndim not in (1, 2) or not np.issubdtype(array.dtype, np.integer):
             raise InputError(f"{path} is {array.dtype} {list(array.shape)}.", "Give integers as [rows, tokens].")
         rows = [(f"{path}, row {index}", row) for index, row in enumerate(np.atleast_2d(array).tolist(), 1)]
-        lengths = path.with_name(path.name.replace("inputId", "inputLength"))
-        if lengths != path and lengths.exists():
+        if lengths := lengths_file(path):
             sizes = read_array(lengths).reshape(-1).tolist()
             if len(sizes) != len(rows) or not all(0 < size <= array.shape[-1] for size in sizes):
                 raise InputError(f"{lengths} does not fit {path}.", "Give one length for each row, or remove it.")

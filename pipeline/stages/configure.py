@@ -22,6 +22,8 @@ def run() -> None:
     settled = settle_params(CONF, PARAMS, OVERRIDES, in_experiment="DVC_EXP_NAME" in os.environ)
     for override in settled.dropped:
         log.info("The override %s is dropped: conf/ has changed that setting.", override)
+    if settled.rewritten:
+        log.info("params.yaml now follows conf/ for %s.", ", ".join(settled.rewritten))
     if settled.overrides:
         log.info("Overrides in force: %s\n  To clear them: rm %s", " ".join(settled.overrides), OVERRIDES)
     revisions: dict[str, str] = {}
@@ -32,6 +34,8 @@ def run() -> None:
     except ConfigError as error:
         raise _with_places(error, settled.params) from error
     write_json(REVISIONS, revisions)
+    if plan.evaluates_on_calibration_text:
+        log.warning("quantize.calib.source and evaluate.source start with the same text, so the KL will look too good.")
     recipe = plan.target.recipe
     group = f" in groups of {recipe.group_size}" if recipe.group_size else ""
     log.info("Target: %s, %s%s, on %s", plan.name, recipe.format, group, plan.target.options.name)
