@@ -104,7 +104,7 @@ def test_openvino_fuses_attention_and_keeps_the_weights_compressed(zoo):
         for node, kind in zip(nodes, kinds, strict=True)
         if kind == "FullyConnected"
     ]
-    assert sorted(weights) == ["u4"] * 10 + ["u8"]
+    assert sorted(weights) == ["i4"] * 10 + ["i8"]
 
 
 def test_excluding_the_layers_that_the_estimate_names_spares_the_most(zoo, tmp_path):

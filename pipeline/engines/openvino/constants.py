@@ -23,9 +23,9 @@ def ints(values: int | list[int]) -> Node:
 
 
 def pack_nibbles(values: np.ndarray) -> np.ndarray:
-    """int8 values in -8..7 as OpenVINO's u4 with a zero point of 8: the low nibble holds the earlier element."""
-    shifted = (values.reshape(-1) + 8).view(np.uint8)
-    return shifted[0::2] | (shifted[1::2] << 4)
+    """int8 values in -8..7 as OpenVINO's i4: the low nibble holds the earlier element."""
+    nibbles = values.reshape(-1).view(np.uint8) & 15
+    return nibbles[0::2] | (nibbles[1::2] << 4)
 
 
 class Matrix:
@@ -33,19 +33,17 @@ class Matrix:
 
     def __init__(self, stored: Linear, *, strict: bool) -> None:
         self.shape = list(stored.values.shape)
-        self.zero_point = {"int8": 128, "int4": 8}.get(stored.kind)
         self.scales: Node = None
         if stored.scales is None:
             self.values = _float_constant(stored.values, strict)
             return
-        # Unsigned values with a zero point are the same integers, and the only form with int8 kernels on every CPU.
         groups = stored.scales.shape[1]
         shape = [self.shape[0], groups, stored.group_size] if groups > 1 else self.shape
         values = stored.values.numpy()
         if stored.kind == "int4":
-            self.values = _raw_constant(pack_nibbles(values), shape, ov.Type.u4)
+            self.values = _raw_constant(pack_nibbles(values), shape, ov.Type.i4)
         else:
-            self.values = _raw_constant(values.view(np.uint8) ^ 0x80, shape, ov.Type.u8)
+            self.values = _raw_constant(np.ascontiguousarray(values), shape, ov.Type.i8)
         self.scales = floats(stored.scales.reshape(*shape[:-1], 1))
 
     @property
@@ -61,8 +59,7 @@ class Matrix:
             if node is not self.values:
                 node.get_rt_info()["decompression_0"] = ""
             return node
-        zero = ops.constant(self.zero_point, self.values.get_element_type())
-        node = ops.multiply(ops.subtract(node, ops.convert(zero, F32)), self.scales)
+        node = ops.multiply(node, self.scales)
         return ops.reshape(node, ints(self.shape), False) if len(self.values.shape) == 3 else node
 
 

@@ -33,7 +33,9 @@ class OpenVinoStepper(Stepper):
         slots = [port.any_name for port in model.inputs if port.any_name.startswith("lora.")]
         adapters = load_adapters(job.folder, job.manifest.model_config, job.adapters)
         self._adapters = {uid: self._lora_inputs(slots, one) for uid, one in enumerate([Adapter({}), *adapters], BASE)}
-        self.compiled = core.compile_model(model, "CPU", job.manifest.details["properties"])
+        # A thread that is pinned to a core has to wait whenever anything else runs there.
+        properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
+        self.compiled = core.compile_model(model, "CPU", properties)
         self._request = self.compiled.create_infer_request()
         self._adapter: int | None = None
         self.start(1)
