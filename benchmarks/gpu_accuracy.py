@@ -1,6 +1,6 @@
 """The three KL figures of `engine=aoti` for each format, on a small Llama that is trained on the spot.
 
-    python benchmarks/gpu_accuracy.py /tmp/accuracy
+    python benchmarks/gpu_accuracy.py ../accuracy
 
 The folder must not exist. The model learns torch's Python sources for a minute, and is judged on files that it has
 not seen. Each row is one `dvc repro`, whose goldens are then made again and compared byte for byte.

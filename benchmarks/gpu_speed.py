@@ -1,6 +1,6 @@
 """The speed of `engine=aoti` beside transformers and the card's copy rate, at Phi-3-mini's shape.
 
-    python benchmarks/gpu_speed.py /tmp/speed
+    python benchmarks/gpu_speed.py ../speed
 
 The folder must not exist, and needs 50 GB. The weights are random. FP8 goes through the whole pipeline, with 512
 calibration samples, while the other formats are built and transformers compiles. Then each is timed alone.
