@@ -26,7 +26,7 @@ engine:
   dtype: auto
   name: openvino
   kv_cache_precision: auto
-  activation_group_size: auto
+  activation_group_size: 0
 lora:
   sources: []
   mode: runtime

@@ -1,3 +1,3 @@
 name: openvino
 kv_cache_precision: auto # f32, f16 or u8; auto is f16, or f32 at strict precision
-activation_group_size: auto # activations are quantized to int8 in groups of this size; 0 is off, as at strict precision
+activation_group_size: 0 # off; 32 rounds activations to int8 in groups of that size, on CPUs with kernels for it

@@ -10,17 +10,15 @@ from pipeline.models.families import FAMILIES
 
 class Options(EngineOptions):
     kv_cache_precision: Literal["f32", "f16", "u8"] | Auto
-    activation_group_size: Natural | Auto
+    activation_group_size: Natural
 
     def properties(self) -> dict[str, str]:
         """OpenVINO's own defaults for these differ from one CPU to the next, so all three are always set."""
-        cache, group = ("f32", 0) if self.strict else ("f16", 32)
+        cache = "f32" if self.strict else "f16"
         return {
             "INFERENCE_PRECISION_HINT": "f32",
             "KV_CACHE_PRECISION": cache if self.kv_cache_precision == "auto" else self.kv_cache_precision,
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(
-                group if self.activation_group_size == "auto" else self.activation_group_size
-            ),
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(self.activation_group_size),
         }
 
 
@@ -41,19 +39,18 @@ class OpenVino(Engine[Options]):
 
     def check(self, target: Target[Options]) -> None:
         options = target.options
-        lossy = options.kv_cache_precision not in ("auto", "f32") or options.activation_group_size not in ("auto", 0)
+        lossy = options.kv_cache_precision not in ("auto", "f32") or options.activation_group_size
         if options.strict and lossy:
             raise ConfigError(
                 "engine.dtype=float32 is strict precision, but engine.kv_cache_precision or "
                 "engine.activation_group_size asks for a lossy shortcut.",
-                "Set them to auto, or set engine.dtype=auto.",
+                "Leave them at their defaults, or set engine.dtype=auto.",
             )
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         if target.options.strict:
             return STRICT_KL
         properties = target.options.properties()
-        # Only a CPU with int8 dot products (VNNI) really quantizes activations; the limit has to suit those too.
         rounds = properties["KV_CACHE_PRECISION"] == "u8" or properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] != "0"
         return 0.01 if rounds else 0.001
 
