@@ -194,7 +194,7 @@ def test_neither_a_pickle_nor_remote_code_nor_a_chat_template_can_run_code(model
     auto_map = {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
     (model / "config.json").write_text(json.dumps(config | {"auto_map": auto_map}))
     assert type(load_model(model, "float32")).__name__ == "LlamaForCausalLM"
-    escaping = import_tokenizer(model).with_template("{{ cycler.__init__.__globals__.os.getcwd() }}")
+    escaping = import_tokenizer(model).with_template("{{ messages }}{{ cycler.__init__.__globals__ }}")
     with pytest.raises(InputError, match="unsafe"):
         escaping.render([])
     (model / "model.safetensors").unlink()
