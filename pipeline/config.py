@@ -199,6 +199,11 @@ class Recipe(Record):
     exclude: tuple[str, ...] = ()
 
     @property
+    def rounds(self) -> bool:
+        """Whether anything at all is quantized."""
+        return not self.format == self.head == self.kv_cache == "none"
+
+    @property
     def calibrated(self) -> bool:
         return self.format in CALIBRATED_FORMATS or self.kv_cache != "none"
 

@@ -145,9 +145,8 @@ class _Specs:
 
     def _quantize(self) -> specs.QuantizeSpec:
         recipe, own = self.target.recipe, self.needs.layout != "huggingface"
-        rounds = not recipe.format == recipe.head == recipe.kv_cache == "none"
-        device = machine.torch_device(self.config.quantize.device, "quantize.device") if rounds else "cpu"
-        libraries = [*_MODELLING, *["nvidia-modelopt"] * (rounds and not own), *["peft"] * self.merges]
+        device = machine.torch_device(self.config.quantize.device, "quantize.device") if recipe.rounds else "cpu"
+        libraries = [*_MODELLING, *["nvidia-modelopt"] * (recipe.rounds and not own), *["peft"] * self.merges]
         # Rounding to nearest gives the same integers everywhere; calibration depends on the kernels.
         key = self._key(
             "quantize", *libraries, device=device if recipe.calibrated else None, parts=("checkpoint",) * own

@@ -49,7 +49,7 @@ def export_checkpoint(job: QuantizeJob) -> None:
     from pipeline.models.loading import load_model, merge_adapters
 
     info, recipe = job.info(), job.recipe
-    untouched = recipe.format == recipe.kv_cache == recipe.head == "none"
+    untouched = not recipe.rounds
     with working("Loading the model"):
         dtype = _working_dtype(job, info.dtype, untouched)
         model = load_model(
