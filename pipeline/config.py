@@ -226,5 +226,7 @@ class Needs(Record):
     dtype: Dtype | None = None
     # Roles (see models/architecture.py) whose input the engine cannot rescale, so AWQ must leave them alone.
     unsmoothed: tuple[str, ...] = ()
+    # `one`: the engine ignores calibrated scales of an FP8 cache, so the checkpoint and its simulation must have 1.
+    kv_scales: Literal["calibrated", "one"] = "calibrated"
     # For an engine's own layout: parallelism, toolchain and whatever else changes the files.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -1,6 +1,7 @@
 """What an engine declares about itself. `configure` reads this, so nothing here imports an engine's library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -92,8 +93,16 @@ class Engine(ABC, Generic[Options]):
         return self.device(options) == "cpu"
 
     def quantizes_itself(self, options: Options) -> str | None:
-        """If it rounds the weights in its own way, the format whose gate thresholds apply."""
+        """If it rounds the weights in its own way, the name of that format."""
         return None
+
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        """A word for each choice of precision that is not the default, besides `engine.dtype` and its own format.
+
+        Builds whose words differ never share approved goldens. The arguments may come from an approval of any earlier
+        release, so a key can be absent. `platform` joins `hardware` and `toolchain`.
+        """
+        return []
 
     @abstractmethod
     def max_engine_kl(self, target: Target[Options]) -> float:

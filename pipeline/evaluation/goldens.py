@@ -102,6 +102,8 @@ def make_goldens(
     made: dict[int, list[Case]] = {}
     index: list[dict[str, Any]] = []
     jobs = [(adapter, *shape) for adapter in range(BASE, runner.adapters) for shape in dict.fromkeys(settings.cases)]
+    if not runner.adapter_beams:
+        jobs = [(adapter, batch, beams) for adapter, batch, beams in jobs if adapter == BASE or beams == 1]
     for adapter, batch, beams in track(jobs, "Golden cases"):
         rows, sampling = [row % len(prompts) for row in range(batch)], case_sampling(settings, beams)
         completions = runner.generate([Prompt(prompts[row], adapter) for row in rows], sampling)

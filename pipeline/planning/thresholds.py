@@ -24,6 +24,7 @@ _FP8_CACHE = (0.02, 0.92)
 def resolve_thresholds(target: Target[Any]) -> Thresholds:
     declared, recipe, gate = engine(target.options.name), target.recipe, target.config.gate
     own_format = declared.quantizes_itself(target.options)
+    own_format = own_format and ("int8" if own_format == "Q8_0" else "int4")
     engine_kl = declared.max_engine_kl(target)
     exact_engine = engine_kl <= STRICT_KL
     costs = [_FORMATS[own_format or recipe.format], (engine_kl, 0.995 if exact_engine else 0.95)]

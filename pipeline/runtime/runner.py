@@ -53,6 +53,8 @@ class Prompt:
 class Completion:
     beams: list[list[int]]  # new tokens only, up to and including an end token; best beam first
     logits: np.ndarray | None = None  # with `keep_logits`: float32 [steps, vocab], before any penalty
+    # After a beam search, if the engine tells them: the sum of each beam's log-probabilities, with no length penalty.
+    scores: list[float] | None = None
 
 
 class Runner(ABC):
@@ -60,6 +62,9 @@ class Runner(ABC):
 
     The public methods check their input and split it into batches; an engine implements the underscored ones.
     """
+
+    adapter_beams = True  # whether beam search works under an adapter
+    threads: int | None = None  # how many CPU threads it computes on; None for torch's own choice, or on a GPU
 
     def __init__(
         self, limits: Limits, vocab_size: int, end_ids: Sequence[int], *, adapters: int = 0, prompt_table: bool = False
@@ -77,6 +82,10 @@ class Runner(ABC):
         self.check_sampling(sampling, streaming=on_tokens is not None)
         for index, prompt in enumerate(prompts):
             self.check_prompt(prompt, f"Prompt {index}", sampling.max_new_tokens)
+            if sampling.num_beams > 1 and prompt.adapter != BASE and not self.adapter_beams:
+                raise UnsupportedError(
+                    "This engine cannot combine beam search with an adapter.", "Use one beam, or lora.mode=merged."
+                )
         completions: list[Completion] = []
         for start in range(0, len(prompts), self.limits.max_batch_size):
             batch = prompts[start : start + self.limits.max_batch_size]

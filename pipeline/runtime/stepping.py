@@ -21,6 +21,7 @@ class Stepper(ABC):
 
     evicts = False
     prompt_table = False
+    threads: int | None = None  # see `Runner.threads`
 
     @abstractmethod
     def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
@@ -64,6 +65,7 @@ class SteppingRunner(Runner):
             manifest.limits, manifest.vocab_size, manifest.end_ids, adapters=adapters, prompt_table=stepper.prompt_table
         )
         self.stepper = stepper
+        self.threads = stepper.threads
 
     def reset(self) -> None:
         self.stepper.start(1)

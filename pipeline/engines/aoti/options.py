@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline import machine
 from pipeline.config import Device, Dtype, EngineOptions
-from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Lack, Target
+from pipeline.engines.aoti.tolerances import default_engine_kl
+from pipeline.engines.base import Capabilities, Engine, Lack, Target
 from pipeline.errors import UnsupportedError
 from pipeline.models.architecture import Architecture
 from pipeline.models.families import FAMILIES
@@ -86,15 +88,12 @@ class Aoti(Engine[Options]):
     def portable(self, options: Options) -> bool:
         return False
 
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        """`engine.dtype=auto` is float32 on a CPU, and 16 bits on a GPU."""
+        return ["16bit"] if options.get("dtype") == "auto" and platform.get("device") == "cuda" else []
+
     def max_engine_kl(self, target: Target[Options]) -> float:
-        recipe = target.recipe
-        # The least difference tips an activation into the next FP8 value, and later layers then round otherwise
-        # too. So a sound engine is about as far from the simulation as that is from the original.
-        if "fp8" in (recipe.format, recipe.kv_cache):
-            return 0.1 if recipe.format == "fp8" else 0.02
-        return {"float32": STRICT_KL, "float16": 3e-4, "bfloat16": 3e-3}[
-            target.options.compute_type(target.model_config)
-        ]
+        return default_engine_kl(target)
 
 
 def _check_gpu(target: Target[Options]) -> None:

@@ -1,10 +1,12 @@
 """What the llama.cpp engine takes."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pipeline.config import Auto, Count, EngineOptions, Needs
-from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Target
+from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, OTHER_ENGINES, check_arithmetic
+from pipeline.engines.llama_cpp.tolerances import default_engine_kl
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.models.families import architecture
 
@@ -86,16 +88,14 @@ class LlamaCpp(Engine[Options]):
         return options.gguf_type is None
 
     def quantizes_itself(self, options: Options) -> str | None:
-        return options.gguf_type and ("int8" if options.gguf_type == "Q8_0" else "int4")
+        return options.gguf_type
+
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        """Flash attention sums in 16 bits. At strict precision it is always off."""
+        return ["no_flash"] if options.get("flash_attention") is False and options.get("dtype") != "float32" else []
 
     def max_engine_kl(self, target: Target[Options]) -> float:
-        # The integer kernels round activations to 8 bits, at strict precision too. That costs most in GPT-2's head,
-        # whose input has a few huge channels.
-        if target.model.family == "gpt2" and target.recipe.head != "none":
-            return 0.12
-        if target.recipe.format != "none" or target.recipe.head != "none":
-            return 0.015
-        return {"F32": STRICT_KL, "F16": 3e-4, "BF16": 0.003}[target.options.float_type]
+        return default_engine_kl(target)
 
 
 def _check_options(target: Target[Options]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.engines.llama_cpp.context import CHUNK, Context, Entry
-from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model
+from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, thread_count
 from pipeline.engines.llama_cpp.options import Options
 from pipeline.engines.opening import LORA, OpenJob
 from pipeline.errors import InputError, UnsupportedError
@@ -25,6 +25,7 @@ class LlamaStepper(Stepper):
     def __init__(self, job: OpenJob[Options]) -> None:
         arch = architecture(job.manifest.model_config)
         self.evicts, self._window = arch.rope is not None, arch.smallest_window
+        self.threads = thread_count(job.options.threads)
         self._model = Model(job.folder / MODEL_FILE)
         self._adapters = {BASE: None} | dict(enumerate(_load_adapters(self._model, job)))
         self._context: Context | None = Context(self._model, job.options, job.manifest.limits, job.manifest.vocab_size)

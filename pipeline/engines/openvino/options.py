@@ -1,9 +1,11 @@
 """What the OpenVINO engine takes."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pipeline.config import Auto, EngineOptions, Natural
-from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Target
+from pipeline.engines.base import Capabilities, Engine, Target
+from pipeline.engines.openvino.tolerances import default_engine_kl
 from pipeline.errors import ConfigError
 from pipeline.models.families import FAMILIES
 
@@ -47,12 +49,17 @@ class OpenVino(Engine[Options]):
                 "Leave them at their defaults, or set engine.dtype=auto.",
             )
 
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        tags = []
+        usual_cache = "f32" if options.get("dtype") == "float32" else "f16"
+        if options.get("kv_cache_precision", "auto") not in ("auto", usual_cache):
+            tags.append(f"cache_{options['kv_cache_precision']}")
+        if options.get("activation_group_size"):
+            tags.append(f"activations_g{options['activation_group_size']}")
+        return tags
+
     def max_engine_kl(self, target: Target[Options]) -> float:
-        if target.options.strict:
-            return STRICT_KL
-        properties = target.options.properties()
-        rounds = properties["KV_CACHE_PRECISION"] == "u8" or properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] != "0"
-        return 0.01 if rounds else 0.001
+        return default_engine_kl(target)
 
 
 ENGINE = OpenVino()

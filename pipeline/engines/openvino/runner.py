@@ -36,6 +36,7 @@ class OpenVinoStepper(Stepper):
         # A thread that is pinned to a core has to wait whenever anything else runs there.
         properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
         self.compiled = core.compile_model(model, "CPU", properties)
+        self.threads = int(self.compiled.get_property("INFERENCE_NUM_THREADS"))
         self._request = self.compiled.create_infer_request()
         self._adapter: int | None = None
         self.start(1)
