@@ -18,8 +18,18 @@ def sha256(path: Path) -> str:
 
 
 def folder_files(folder: Path) -> dict[str, Path]:
-    """Every file below `folder` by its relative POSIX name, sorted."""
-    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    """Every file below `folder` by its relative POSIX name, sorted. Links to folders are followed."""
+    return {path.relative_to(folder).as_posix(): path for path in _walk(folder, frozenset())}
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if not folder.is_dir() or folder.resolve() in above or not os.access(folder, os.R_OK):
+        return
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            yield path
+        else:
+            yield from _walk(path, above | {folder.resolve()})
 
 
 def read_json(path: Path) -> Any:

@@ -11,7 +11,7 @@ from pipeline.files import folder_files, read_json, sha256, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_RESTORE = "Restore the engine with `dvc checkout -f build` or from its export, or run `dvc repro -f build`."
+_RESTORE = "In a project, run `dvc repro`, which makes a damaged engine again. Otherwise copy or export it again."
 
 
 class Origin(Record):

@@ -1,14 +1,14 @@
 """`enginesmith approve`: keep this build's goldens in Git, as the answers that later builds must give."""
 
 import argparse
-from pathlib import Path
 
+from pipeline.console import log
 from pipeline.errors import ArtifactError
 from pipeline.evaluation.approval import write_approved
-from pipeline.files import staged
-from pipeline.specs import ReportSpec
-from pipeline.stages.finished import finished_build
-from pipeline.stages.workspace import WORK, read_spec
+from pipeline.planning.overlaps import refuse_destination_in_outputs
+from pipeline.publishing import replacing
+from pipeline.stages.finished import changes_since, finished_build
+from pipeline.stages.workspace import DISPOSABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +22,13 @@ def run(arguments: argparse.Namespace) -> None:
     if failed and not arguments.force:
         reasons = "".join(f"\n  - {check['reason']}" for check in failed)
         raise ArtifactError(f"This build failed its verdict:{reasons}", "Mend it, or approve it anyway with --force.")
-    folder = Path(read_spec("report", ReportSpec).approved_folder)
+    folder = build.approved_folder
+    refuse_destination_in_outputs(folder, DISPOSABLE)
+    if changes := changes_since(build):
+        log.warning("This build is older than its inputs: %s.", changes[0])
     verb = "Replaced" if folder.exists() else "Wrote"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with staged(folder, WORK / "approved") as scratch:
+    with replacing(folder) as scratch:
         write_approved(build.golden, build.approval, scratch)
+        build.confirm()
     print(f"{verb} {folder}. From now on `dvc repro` and `enginesmith verify` hold this target to it.")
     print(f"Commit it with: git add {folder.parts[0]}")

@@ -4,10 +4,15 @@ import argparse
 from pathlib import Path
 
 from pipeline.errors import ArtifactError, InputError
-from pipeline.files import read_json, staged
-from pipeline.reporting.release import Release, serve_command, write_release
-from pipeline.stages.finished import finished_build
-from pipeline.stages.workspace import ENGINE, QUALITY, REPORT, SPEED
+from pipeline.files import read_json
+from pipeline.manifest import MANIFEST
+from pipeline.planning.overlaps import refuse_destination_in_outputs
+from pipeline.publishing import filling
+from pipeline.reporting.release import Release, commands, write_release
+from pipeline.stages.finished import Build, changes_since, finished_build
+from pipeline.stages.workspace import DISPOSABLE, ENGINE, QUALITY, REPORT, SPECS, SPEED
+
+_SHOWN = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder = arguments.folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{arguments.folder} exists and is not an empty folder.", "Name another, or remove it.")
+    folder = arguments.folder
+    refuse_destination_in_outputs(folder, (*DISPOSABLE, SPECS))
     build = finished_build()
-    if not build.verdict["passed"] and not arguments.force:
-        reasons = "".join(f"\n  - {reason}" for reason in build.verdict["reasons"])
-        raise ArtifactError(
-            f"This build failed its verdict:{reasons}", "Mend it and run `dvc repro`, or export it anyway with --force."
-        )
+    _check_fit_to_ship(build, force=arguments.force)
     release = Release(
         engine=ENGINE,
         manifest=build.manifest,
@@ -33,7 +33,30 @@ def run(arguments: argparse.Namespace) -> None:
         report=REPORT,
         metrics={"quality": read_json(QUALITY), "speed": read_json(SPEED), "verdict": build.verdict},
     )
-    with staged(folder, folder.with_name(f".{folder.name}.partial")) as scratch:
-        write_release(release, scratch)
-    print(f"Exported to {arguments.folder}. In that folder:")
-    print(f"  enginesmith verify --engine_dir .\n  {serve_command(build.manifest)}")
+    occupied = InputError(f"{folder} exists and is not an empty folder.", "Name another, or remove it.")
+    with filling(folder, lambda _: occupied, last=MANIFEST) as scratch:
+        try:
+            write_release(release, scratch)
+        finally:
+            build.confirm()
+    print(f"Exported to {folder}. In that folder:")
+    for command in ("enginesmith verify --engine_dir .", *commands(build.manifest)):
+        print(f"  {command}")
+
+
+def _check_fit_to_ship(build: Build, *, force: bool) -> None:
+    if changes := changes_since(build):
+        more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
+        raise ArtifactError(
+            f"This build is older than its inputs:{_listed(changes[:_SHOWN] + more)}",
+            "Run `dvc repro` and export again. To ship this build as it is, undo those changes.",
+        )
+    if not build.verdict["passed"] and not force:
+        raise ArtifactError(
+            f"This build failed its verdict:{_listed(build.verdict['reasons'])}",
+            "Mend it, or approve its answers, and then run `dvc repro`. Or export it anyway with --force.",
+        )
+
+
+def _listed(lines: list[str]) -> str:
+    return "".join(f"\n  - {line}" for line in lines)

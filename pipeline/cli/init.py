@@ -1,15 +1,18 @@
 """`enginesmith init DIR`: a new Git and DVC project, ready for `dvc repro`."""
 
 import argparse
+import os
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from pipeline.errors import InputError
 from pipeline.experiments.git import git, identity
 from pipeline.files import copy_files, folder_files, write_text
 from pipeline.planning.composition import compose_params, dump_yaml
+from pipeline.publishing import filling
 from pipeline.stages.workspace import CONF, PARAMS, shipped_project
 
 # The wheel carries the same list; see pyproject.toml.
@@ -33,28 +36,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder = arguments.folder
-    if folder.exists() and (present := sorted({path.name for path in folder.iterdir()} - _MAY_EXIST)):
-        raise InputError(f"{folder} is not empty: it has {present[0]}.", "Name a new folder.")
     git(Path.cwd(), "--version")
-    names = _copy_template(folder)
-    write_text(folder / PARAMS, dump_yaml(compose_params(folder / CONF, [])[0]))
-    if not (folder / ".venv").exists():
-        _write_launchers(folder / ".venv/bin")
-    git(folder, "init", "--quiet")
-    git(folder, "add", "--force", "--", *names, str(PARAMS))
-    git(folder, "commit", "--quiet", "--message", "Start an Enginesmith project", environment=identity(folder))
+    names = _template_files()
+
+    def occupied(name: str) -> InputError:
+        problem = f"{folder} is not empty: it has {name}." if folder.is_dir() else f"{folder} is not a folder."
+        return InputError(problem, "Name a new folder.")
+
+    def commit_in_place() -> None:
+        if not new_repository:
+            _commit(folder, names)
+
+    with filling(folder, occupied, beside=_MAY_EXIST, last="dvc.yaml", then=commit_in_place) as scratch:
+        copy_files(shipped_project(), names, scratch)
+        write_text(scratch / PARAMS, dump_yaml(compose_params(scratch / CONF, [])[0]))
+        if not os.path.lexists(folder / ".venv"):
+            _write_launchers(scratch / ".venv/bin")
+        new_repository = not (folder / ".git").exists()
+        if new_repository:
+            _commit(scratch, names)
     dvc = "dvc" if shutil.which("dvc") else ".venv/bin/dvc"
     print(f"Made a project in {folder}. Choose a model in {CONF}/config.yaml, or build the default:")
     print(f"  cd {shlex.quote(str(folder))}\n  {dvc} repro")
 
 
-def _copy_template(folder: Path) -> list[str]:
+def _template_files() -> list[str]:
     source = shipped_project()
     names = []
     for part in TEMPLATE:
         names += [f"{part}/{name}" for name in folder_files(source / part)] if (source / part).is_dir() else [part]
-    copy_files(source, names, folder)
     return names
+
+
+def _commit(folder: Path, names: list[str]) -> None:
+    paths = [*names, str(PARAMS)]
+    git(folder, "init", "--quiet")
+    try:
+        git(folder, "add", "--force", "--", *paths)
+        # An `init` that was killed may have got as far as the commit.
+        if git(folder, "diff", "--cached", "--name-only"):
+            git(folder, "commit", "--quiet", "--message", "Start an Enginesmith project", environment=identity(folder))
+    except BaseException:
+        with suppress(InputError):
+            git(folder, "reset", "--quiet", "--", *paths)
+        raise
 
 
 def _write_launchers(folder: Path) -> None:

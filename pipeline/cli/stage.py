@@ -5,10 +5,13 @@ import fcntl
 import gc
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from pipeline.console import log, noise_to
 from pipeline.errors import InputError
+from pipeline.stages.guards import guarded, run_by_dvc
+from pipeline.stages.rollback import provisional
 from pipeline.stages.workspace import CONF, LOGS, WORK
 
 STAGES = (
@@ -24,6 +27,7 @@ STAGES = (
     "report",
     "gate",
 )
+_DVC_LOCK = Path(".dvc/tmp/lock")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +39,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("There is no conf/ here.", "Run `dvc repro` in a project; `enginesmith init DIR` makes one.")
     # Importing torch and transformers makes millions of objects that live to the end; looking at them is wasted.
     gc.set_threshold(200_000, 20, 50)
-    with _alone(), noise_to(LOGS / f"{arguments.name}.log"):
-        importlib.import_module(f"pipeline.stages.{arguments.name}").run()
+    name = arguments.name
+    with _alone(), noise_to(LOGS / f"{name}.log"), provisional(name), guarded(name):
+        importlib.import_module(f"pipeline.stages.{name}").run()
+    if run_by_dvc():
+        _wait_for_other_dvc_commands()
     gc.freeze()
 
 
@@ -51,3 +58,9 @@ def _alone() -> Iterator[None]:
             log.info("Waiting for a stage of an earlier run, which is still going.")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _wait_for_other_dvc_commands() -> None:
+    """DVC gives up its lock while a stage runs, and abandons the run if it cannot have it back within three seconds."""
+    with suppress(OSError), _DVC_LOCK.open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)

@@ -4,16 +4,20 @@ import argparse
 import math
 from pathlib import Path
 
+from pipeline.console import log
 from pipeline.engines.verifying import verify_engine
-from pipeline.errors import InputError
+from pipeline.errors import ArtifactError, InputError
 from pipeline.evaluation.approval import GOLDENS
 from pipeline.evaluation.replay import TOLERANCE
-from pipeline.files import write_text
+from pipeline.experiments.lockfile import LOCK, read_workspace, unfinished_stage
+from pipeline.files import read_json, write_text
 from pipeline.manifest import read_manifest
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.publishing import finish_replacing
+from pipeline.reporting.checksums import EXPORTED_VERDICT, check_checksums, is_export
 from pipeline.reporting.differences import describe, junit, rule
-from pipeline.reporting.release import CHECKSUMS, check_checksums
 from pipeline.specs import ReportSpec
+from pipeline.stages.finished import checked_outputs
 from pipeline.stages.workspace import ENGINE, SPECS, read_spec
 
 
@@ -44,9 +48,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--tolerance is {arguments.tolerance}.", "Give a number of logits, 0 or more.")
     if arguments.max_new_tokens is not None and arguments.max_new_tokens < 1:
         raise InputError(f"--max_new_tokens is {arguments.max_new_tokens}.", "Give 1 or more.")
-    read_manifest(folder)
-    if (folder / CHECKSUMS).exists():
-        check_checksums(folder)
+    if not arguments.goldens and folder.resolve() == ENGINE.resolve() and Path(LOCK).exists():
+        _check_workspace()
+    manifest = read_manifest(folder)
+    if is_export(folder):
+        check_checksums(folder, manifest)
+        if not read_json(folder / EXPORTED_VERDICT)["passed"]:
+            log.warning("This build failed its verdict, and was exported with --force.")
     goldens = arguments.goldens or _default_goldens(folder)
     replay = verify_engine(
         folder,
@@ -67,11 +75,22 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if replay.passed else 1
 
 
+def _check_workspace() -> None:
+    """The specs choose the approved goldens, so the engine must be the one that they describe."""
+    checked_outputs()
+    if stage := unfinished_stage(read_workspace, "build"):
+        raise ArtifactError(f"The last run did not finish: {stage} is out of date.", "Run `dvc repro`.")
+    if stage := unfinished_stage(read_workspace):
+        log.warning("This engine has no verdict of its own yet: %s is out of date.", stage)
+
+
 def _default_goldens(engine: Path) -> Path:
     if (engine / GOLDENS).is_dir():
         return engine / GOLDENS
     if not (SPECS / "report.json").exists():
         raise InputError(f"{engine} has no goldens of its own.", "Name a folder: enginesmith verify GOLDENS")
-    if not (folder := Path(read_spec("report", ReportSpec).approved_folder)).is_dir():
+    folder = Path(read_spec("report", ReportSpec).approved_folder)
+    finish_replacing(folder)
+    if not folder.is_dir():
         raise InputError(f"This target has no approved goldens in {folder}.", "Run `enginesmith approve` first.")
     return folder

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,16 +68,20 @@ def _run(name: str, apply: str, shown: dict[str, Any], read: Reader, metrics: Pa
     quality, speed, verdict = (
         json.loads(read(f"{metrics.as_posix()}/{part}.json") or b"") for part in ("quality", "speed", "verdict")
     )
+    base = quality.get("total", {})
+    adapted = quality.get("adapters", {}).get("0", {}).get("total")
     results = Results(
         passed=verdict["passed"],
         reasons=verdict["reasons"],
-        kl=quality.get("total", {}).get("kl"),
-        top1=quality.get("total", {}).get("top1"),
+        kl=(adapted or base).get("kl"),
+        top1=(adapted or base).get("top1"),
         decode_tokens_per_s=speed["decode_tokens_per_s"],
         prefill_tokens_per_s=speed["prefill_tokens_per_s"],
         engine_mb=speed["engine_mb"],
         peak_memory_mb=speed["peak_memory_mb"],
         hardware=speed["hardware"],
     )
+    if adapted:
+        results = replace(results, adapter=0, base_kl=base["kl"], base_top1=base["top1"])
     status = "passed" if results.passed else "failed"
     return Run(name=name, apply=apply, params=_params(shown), results=results, status=status)

@@ -1,13 +1,17 @@
 """Whether a set of outputs belongs together. A failed or partial run leaves an earlier run's files behind it."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from pipeline.errors import ArtifactError
+
 Reader = Callable[[str], bytes | None]  # a file of a workspace or a commit, by its path in the project; None if absent
 LOCK = "dvc.lock"
+PIPELINE = "dvc.yaml"
 
 
 def read_workspace(name: str) -> bytes | None:
@@ -19,7 +23,7 @@ def unfinished_stage(read: Reader, last: str = "report") -> str | None:
 
     `dvc status` cannot tell this of a commit, and counts weights that were never pushed as a change.
     """
-    stages = (yaml.load(read(LOCK) or b"", getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}).get("stages", {})
+    stages = _stages(read, LOCK)
     makers = {out["path"]: (name, out["md5"]) for name, stage in stages.items() for out in stage.get("outs", ())}
 
     def check(name: str) -> str | None:
@@ -36,6 +40,39 @@ def unfinished_stage(read: Reader, last: str = "report") -> str | None:
         return name if any(_md5(read(entry["path"])) != entry["md5"] for entry in files) else None
 
     return check(last)
+
+
+def locked_outputs(stages: Collection[str]) -> dict[str, str]:
+    """The hash that the workspace's lock records for each output of `stages`, by its path."""
+    locked = _stages(read_workspace, LOCK)
+    outputs = (out for name in locked if name in stages for out in locked[name].get("outs", ()))
+    return {out["path"]: out["md5"] for out in outputs if "md5" in out}
+
+
+def earlier_stages(stage: str) -> set[str]:
+    """Those that `stage` depends on in the project's own dvc.yaml, directly or not."""
+    stages = _stages(read_workspace, PIPELINE)
+    makers = {
+        Path(next(iter(entry)) if isinstance(entry, dict) else entry): name
+        for name, definition in stages.items()
+        for kind in ("outs", "metrics", "plots")
+        for entry in definition.get(kind, ())
+    }
+    found: set[str] = set()
+    waiting = [stage]
+    while waiting:
+        inputs = [Path(dep) for dep in stages.get(waiting.pop(), {}).get("deps", ())]
+        direct = {maker for output, maker in makers.items() if any(dep.is_relative_to(output) for dep in inputs)}
+        waiting += direct - found
+        found |= direct
+    return found
+
+
+def _stages(read: Reader, name: str) -> dict[str, Any]:
+    try:
+        return (yaml.load(read(name) or b"", getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}).get("stages", {})
+    except (yaml.YAMLError, AttributeError) as error:
+        raise ArtifactError(f"{name} is damaged, or has a merge conflict.", "Restore it from Git.") from error
 
 
 def _md5(data: bytes | None) -> str | None:

@@ -24,7 +24,7 @@ INPUTS = {
     "reference": ("download", "adapters"),
     "build": ("quantize", "adapters"),
     "golden": ("build",),
-    "evaluate": ("adapters", "quantize", "build", "golden", "reference"),
+    "evaluate": ("download", "adapters", "quantize", "build", "golden", "reference"),
 }
 
 

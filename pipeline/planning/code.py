@@ -20,19 +20,31 @@ def code_digests(*modules: str) -> dict[str, str]:
         name.split(".")[2] for name in found if name.startswith("pipeline.engines.") and name.count(".") > 2
     }:
         found |= _standalone(engine)
-    return {name: hashlib.sha256(_source(name) or b"").hexdigest()[:12] for name in sorted(found)}
+    return {name: _digest(_source(name) or b"") for name in sorted(found)}
 
 
 def data_digests(folder: str) -> dict[str, str]:
     """The same for a folder of the package that is read and not imported, such as templates."""
-    files = {f"pipeline/{folder}/{path.name}": path.read_bytes() for path in sorted((_PACKAGE / folder).iterdir())}
-    return {name: hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:12] for name, data in files.items()}
+    return {f"pipeline/{folder}/{path.name}": file_digest(path) for path in sorted((_PACKAGE / folder).iterdir())}
+
+
+def code_file(name: str) -> Path:
+    """The file behind a key of `code_digests` or `data_digests`."""
+    return _PACKAGE.parent / (name if "/" in name else f"{name.replace('.', '/')}.py")
+
+
+def file_digest(path: Path) -> str:
+    return _digest(path.read_bytes())
+
+
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:12]
 
 
 @cache
 def _source(module: str) -> bytes | None:
-    path = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py")
-    return path.read_bytes().replace(b"\r\n", b"\n") if module != "pipeline" and path.is_file() else None
+    path = code_file(module)
+    return path.read_bytes() if path.is_file() else None
 
 
 @cache

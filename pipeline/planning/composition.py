@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.errors import ConfigError
+from pipeline.planning.params import config_files
 from pipeline.sources.text import check_size
 
 Params = dict[str, Any]
@@ -32,7 +33,7 @@ def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, 
         options = f"Options: {', '.join(error.options)}." if error.options else "Check the `defaults` lists."
         raise ConfigError(f"{conf} has no {error.missing_cfg_file}.yaml.", options) from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        files = sorted(conf.rglob("*.yaml"))
+        files = config_files(conf)
         for path in files:
             load_yaml(path)
         places = [f"{path}, line {number}" for path in files for number in _interpolations(path)]

@@ -1,15 +1,22 @@
 """Brings `params.yaml` up to date with `conf/`, keeping the overrides of an applied experiment."""
 
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import ConfigError
-from pipeline.files import read_json, sha256, write_json, write_text
+from pipeline.errors import ConfigError, InputError
+from pipeline.files import folder_files, read_json, sha256, write_json, write_text
 from pipeline.sources.locations import home_root
 
+if TYPE_CHECKING:
+    from pipeline.planning.overrides import Composer
+
 STATE_VERSION = 1
+# How a config reaches past its own files: the environment, Hydra's search path, or `..` in a defaults list.
+_OUTSIDE = re.compile(rb"\$\{oc\.|searchpath|^\s*(-|defaults:).*\.\./", re.M)
 
 
 @dataclass(frozen=True)
@@ -22,19 +29,15 @@ class Settled:
 
 def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experiment: bool) -> Settled:
     """In an experiment DVC has just composed `params.yaml`, and it is the truth. Otherwise `conf/` is."""
-    state = read_json(state_file) if state_file.exists() else None
-    files = sorted(conf.rglob("*.yaml"))
-    reads_environment = any(b"${oc." in path.read_bytes() for path in files)
-
-    def digests() -> dict[str, str]:
-        return {path.as_posix(): sha256(path)[:16] for path in [*files, params_file] if path.exists()}
-
-    if state and state["files"] == digests() and not reads_environment:
+    state = _read_state(state_file)
+    # Taken before composing, so that an edit in between is seen by the next run.
+    digests = _digests([*config_files(conf), params_file])
+    if state and state["files"] == digests and not _looks_outside(conf):
         return Settled(state["params"], _typed(state["overrides"]), [], [])
 
     # Importing Hydra and composing is most of what an unchanged run would cost.
     from pipeline.planning.composition import dump_yaml, load_yaml
-    from pipeline.planning.overrides import Composer, differences, patched
+    from pipeline.planning.overrides import Composer
 
     composer = Composer(conf)
     dropped: list[dict[str, Any]] = []
@@ -47,20 +50,99 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
             # The copy of a --temp experiment lacks untracked presets. DVC composed from the user's own folder.
             composer = Composer(home_root() / conf)
     else:
-        params, dropped = composer.reapply(state["overrides"] if state else [])
-        # Whatever else changed params.yaml, an editor or `git checkout`, has the last word on those keys.
-        known = state["params"] if state else params
-        for key, (_, value) in differences(known, load_yaml(params_file) if params_file.exists() else known).items():
-            if state:
-                params = patched(params, key, value)
-            else:
-                rewritten.append(".".join(key))
+        params, dropped, rewritten = _recompose(composer, params_file, state)
     overrides = composer.infer(params)
     if not in_experiment:
         write_text(params_file, dump_yaml(params))
-    state = {"format_version": STATE_VERSION, "files": digests(), "params": params, "overrides": overrides}
+        digests |= _digests([params_file])
+    state = {"format_version": STATE_VERSION, "files": digests, "params": params, "overrides": overrides}
     write_json(state_file, state)
     return Settled(params, _typed(overrides), _typed(dropped), rewritten)
+
+
+def present_params(conf: Path, params_file: Path, state_file: Path, *, environment: bool) -> dict[str, Any]:
+    """What `settle_params` would give now; nothing is written. `environment`: also follow what lies outside `conf/`."""
+    state = _read_state(state_file)
+    unedited = state is not None and state["files"] == _digests([*config_files(conf), params_file])
+    if state and unedited and not (environment and _looks_outside(conf)):
+        return state["params"]
+    from pipeline.planning.overrides import Composer
+
+    try:
+        return _recompose(Composer(conf), params_file, state)[0]
+    except ConfigError:
+        if state and unedited:
+            return state["params"]  # this machine lacks a variable that the build had
+        raise
+
+
+def stored_params(state_file: Path) -> dict[str, Any]:
+    """The settings when `state_file` was written. Empty if there is none."""
+    state = _read_state(state_file)
+    return state["params"] if state else {}
+
+
+def stored_params_text(conf: Path, state_file: Path) -> str:
+    """The text of `params.yaml` when `state_file` was written, or else what `conf/` gives."""
+    from pipeline.planning.composition import compose_params, dump_yaml
+
+    params = compose_params(conf, [])[0]
+    return dump_yaml(_ordered_like(stored_params(state_file) or params, params))
+
+
+def params_digest(state_file: Path, params_file: Path) -> str | None:
+    """The start of the SHA-256 that `params.yaml` had when `state_file` was written."""
+    state = _read_state(state_file)
+    return state["files"].get(params_file.as_posix()) if state else None
+
+
+def config_files(conf: Path) -> list[Path]:
+    """Hydra follows links to folders, and so does this."""
+    return [path for path in folder_files(conf).values() if path.suffix == ".yaml"]
+
+
+def _recompose(
+    composer: "Composer", params_file: Path, state: dict[str, Any] | None
+) -> tuple[dict[str, Any], list[dict[str, Any]], list[str]]:
+    """The settings, the overrides that no longer hold, and the keys of `params.yaml` that give way to `conf/`."""
+    from pipeline.planning.composition import load_yaml
+    from pipeline.planning.overrides import differences, patched
+
+    params, dropped = composer.reapply(state["overrides"] if state else [])
+    rewritten = []
+    # Whatever else changed params.yaml, an editor or `git checkout`, has the last word on those keys.
+    known = state["params"] if state else params
+    for key, (_, value) in differences(known, load_yaml(params_file) if params_file.exists() else known).items():
+        if state:
+            params = patched(params, key, value)
+        else:
+            rewritten.append(".".join(key))
+    return params, dropped, rewritten
+
+
+def _read_state(state_file: Path) -> dict[str, Any] | None:
+    if not state_file.exists():
+        return None
+    with suppress(InputError):
+        state = read_json(state_file)
+        if isinstance(state, dict) and state.keys() >= {"files", "params", "overrides"}:
+            return state
+    raise InputError(f"{state_file} is damaged.", f"Restore it from Git, or clear all overrides: rm {state_file}")
+
+
+def _digests(paths: list[Path]) -> dict[str, str]:
+    return {path.as_posix(): sha256(path)[:16] for path in paths if path.exists()}
+
+
+def _looks_outside(conf: Path) -> bool:
+    return any(_OUTSIDE.search(path.read_bytes()) for path in config_files(conf))
+
+
+def _ordered_like(value: Any, model: Any) -> Any:
+    """The state is stored with sorted keys, and `params.yaml` in the order of `conf/`."""
+    if not (isinstance(value, dict) and isinstance(model, dict)):
+        return value
+    return {key: _ordered_like(value[key], model.get(key)) for key in model | value if key in value}
 
 
 def _typed(overrides: list[dict[str, Any]]) -> list[str]:

@@ -3,14 +3,16 @@
 import hashlib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline import machine
 from pipeline.config import CorpusSettings
-from pipeline.errors import UnsupportedError
+from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json, sha256, write_json
+from pipeline.memo import remembered
 from pipeline.sources.corpus import LIMIT_MB, PARQUET_REMEDY, dataset_files, file_documents
 from pipeline.sources.locations import as_dataset, is_hub_id, locate
 from pipeline.sources.repository import local_files, needed_files
@@ -31,13 +33,17 @@ class Pins:
     """
 
     def __init__(self, revisions: dict[str, str], memo: Path) -> None:
-        self.revisions, self._memo = revisions, memo
+        self.revisions = revisions
+        self.files: dict[Path, str] = {}  # each local file that was pinned, with its hash
+        self.folders: dict[Path, str] = {}  # each local model or adapter, with the stem of its weights
+        self._memo = memo
 
     def repository(self, source: str, revision: str | None, stem: str) -> Pinned:
         """`stem` is `model` or `adapter_model`. A hub id may end in `@revision`."""
         config = "config.json" if stem == "model" else "adapter_config.json"
         if not is_hub_id(source):
             folder = locate(source)
+            self.folders[folder] = stem
             hashes: dict[str, str | None] = {name: self.file(folder / name) for name in local_files(folder, stem)}
             pinned = Repository(source=source, commit=None, license=_card_license(folder), files=hashes)
             return Pinned(pinned, read_json(folder / config))
@@ -68,12 +74,10 @@ class Pins:
         return Corpus(settings=settings, commit=listing["commit"], files=tuple(names))
 
     def file(self, path: Path) -> str:
-        """SHA-256, read again only after a write. The change time catches a write that restores the mtime."""
-        stat = path.stat()
-        if stat.st_size < 1 << 16:
-            return sha256(path)
-        identity = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        return self._remember([str(path.resolve()), *identity], lambda: sha256(path))
+        """SHA-256, read again only after a write. A file has one hash in a plan, even if it is being edited."""
+        if path not in self.files:
+            self.files[path] = remembered(sha256, path, self._memo)
+        return self.files[path]
 
     def _listing(self, repo: str, revision: str, kind: str) -> dict[str, Any]:
         name = f"{'datasets/' * (kind == 'dataset')}{repo}@{revision}"
@@ -83,8 +87,9 @@ class Pins:
 
     def _remember(self, key: list[Any], find: Callable[[], Any]) -> Any:
         path = self._memo / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
-        if not path.exists():
-            write_json(path, find())
+        with suppress(InputError):
+            return read_json(path)
+        write_json(path, find())
         return read_json(path)
 
 

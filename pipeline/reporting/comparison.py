@@ -2,15 +2,17 @@
 
 import csv
 import io
-from collections.abc import Sequence
 from dataclasses import asdict, fields
+from typing import Any
 
 from pipeline.reporting.charts import Axis
-from pipeline.reporting.ranking import Group, Ranking, Results
-from pipeline.reporting.rendering import number, percent, render
+from pipeline.reporting.ranking import Group, Ranking, Results, Row
+from pipeline.reporting.rendering import number, one_line, percent, render
 
-_HEADINGS = ("", "experiment", "verdict", "KL", "top-1", "tokens/s", "MB", "settings")
-_RIGHT = range(3, 7)
+_RIGHT_ALIGNED = ("KL", "top-1", "base KL", "tokens/s", "MB")
+_ADAPTER_HEADINGS = ("measured with", "base KL")
+_ADAPTER_FIELDS = ("adapter", "base_kl", "base_top1")
+_STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 def comparison_text(ranking: Ranking) -> str:
@@ -18,30 +20,56 @@ def comparison_text(ranking: Ranking) -> str:
     if ranking.groups:
         blocks.append("* is on the Pareto front: no other build in its table beats it in KL, speed and size at once.")
     if ranking.unfinished:
-        lines = [f"  {run.name} ({settings}): {run.status}" for run, settings in ranking.unfinished]
+        lines = [one_line(f"  {run.name} ({settings}): {run.status}") for run, settings in ranking.unfinished]
         blocks.append("\n".join(["Without results:", *lines]))
     return "\n\n".join(blocks)
 
 
 def _group_text(group: Group) -> str:
-    table: list[Sequence[str]] = [_HEADINGS]
-    for row in group.rows:
-        found = row.results
-        figures = number(found.kl), percent(found.top1), number(found.decode_tokens_per_s), number(found.engine_mb)
-        table.append(("*" * row.pareto, row.run.name, row.run.status, *figures, row.settings))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join((cell.rjust if at in _RIGHT else cell.ljust)(widths[at]) for at, cell in enumerate(cells)).rstrip()
-        for cells in table
-    ]
+    rows = [_cells(row) for row in group.rows]
+    headings = [heading for heading in rows[0] if group.has_adapters or heading not in _ADAPTER_HEADINGS]
+    columns = []
+    for heading in headings:
+        cells = [heading, *(one_line(row[heading]) for row in rows)]
+        align = str.rjust if heading in _RIGHT_ALIGNED else str.ljust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
     picks = [f"The {label} that passes is {row.run.name}: {row.run.apply}" for label, row in group.picks.items()]
-    return "\n".join([group.title, *lines, *(picks or ["None of these passes."])])
+    return "\n".join([one_line(group.title), *lines, *(picks or ["None of these passes."])])
+
+
+def _cells(row: Row) -> dict[str, str]:
+    found = row.results
+    return {
+        "": "*" if row.pareto else "",
+        "experiment": row.run.name,
+        "verdict": row.run.status,
+        "KL": number(found.kl),
+        "top-1": percent(found.top1),
+        "measured with": found.measured_with,
+        "base KL": number(found.base_kl),
+        "tokens/s": number(found.decode_tokens_per_s),
+        "MB": number(found.engine_mb),
+        "settings": row.settings,
+    }
 
 
 def comparison_csv(ranking: Ranking) -> str:
-    measured = [field.name for field in fields(Results) if field.name not in ("passed", "reasons")]
+    measured = [field.name for field in fields(Results) if field.name not in ("passed", "reasons", *_ADAPTER_FIELDS)]
     text = io.StringIO()
-    columns = ["experiment", "status", "settings", "group", "rank", "pareto", "pick", *measured, "apply"]
+    columns = [
+        "experiment",
+        "status",
+        "settings",
+        "group",
+        "rank",
+        "pareto",
+        "pick",
+        *measured,
+        "apply",
+        *_ADAPTER_FIELDS,
+    ]
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for group in ranking.groups:
@@ -49,10 +77,20 @@ def comparison_csv(ranking: Ranking) -> str:
             pick = " ".join(label for label, picked in group.picks.items() if picked is row)
             place = {"group": group.title, "rank": rank, "pareto": row.pareto, "pick": pick}
             named = {"experiment": row.run.name, "status": row.run.status, "apply": row.run.apply}
-            writer.writerow(asdict(row.results) | place | named | {"settings": row.settings})
+            writer.writerow(_as_text(asdict(row.results) | place | named | {"settings": row.settings}))
     for run, settings in ranking.unfinished:
-        writer.writerow({"experiment": run.name, "status": run.status, "settings": settings})
+        writer.writerow(_as_text({"experiment": run.name, "status": run.status, "settings": settings}))
     return text.getvalue()
+
+
+def _as_text(row: dict[str, Any]) -> dict[str, Any]:
+    """A spreadsheet runs a cell that looks like a formula, quoted or not, unless an apostrophe comes first."""
+
+    def cell(text: str) -> str:
+        plain = one_line(text)
+        return f"'{plain}" if plain.lstrip().startswith(_STARTS_A_FORMULA) else plain
+
+    return {column: cell(value) if isinstance(value, str) else value for column, value in row.items()}
 
 
 def comparison_page(ranking: Ranking) -> str:

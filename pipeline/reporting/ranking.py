@@ -17,6 +17,14 @@ class Results:
     engine_mb: float
     peak_memory_mb: float
     hardware: str
+    # With a run-time adapter `kl` and `top1` are the first adapter's, and these are the base model's.
+    adapter: int | None = None
+    base_kl: float | None = None
+    base_top1: float | None = None
+
+    @property
+    def measured_with(self) -> str:
+        return "no run-time adapter" if self.adapter is None else f"adapter {self.adapter}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +48,10 @@ class Row:
 class Group:
     title: str
     rows: list[Row]  # those that pass come first
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(row.results.adapter is not None for row in self.rows)
 
     @property
     def picks(self) -> dict[str, Row]:

@@ -8,15 +8,11 @@ from typing import Any
 
 import yaml
 
-from pipeline.console import track
-from pipeline.errors import ArtifactError
 from pipeline.evaluation.approval import GOLDENS, Approval, write_approved
-from pipeline.files import copy_files, folder_files, sha256, write_json, write_text
+from pipeline.files import copy_files, write_json, write_text
 from pipeline.manifest import MANIFEST, Manifest, check_files
+from pipeline.reporting.checksums import write_checksums
 from pipeline.reporting.rendering import render
-
-CHECKSUMS = "SHA256SUMS"
-_AGAIN = "Copy or export the folder again."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,19 +33,13 @@ def write_release(release: Release, folder: Path) -> None:
     copy_files(release.report, ["index.html"], folder / "report")
     for name, values in release.metrics.items():
         write_json(folder / "metrics" / f"{name}.json", values)
-    write_text(folder / "README.md", _model_card(release))
-    digests = {name: manifest.files.get(name) or sha256(path) for name, path in folder_files(folder).items()}
-    write_text(folder / CHECKSUMS, "".join(f"{digest}  {name}\n" for name, digest in digests.items()))
+    write_text(folder / "README.md", model_card(release))
+    write_checksums(folder, manifest)
 
 
-def check_checksums(folder: Path) -> None:
-    for line in track((folder / CHECKSUMS).read_text("utf-8", "replace").splitlines(), "Checksums"):
-        if not (match := re.fullmatch(r"([0-9a-f]{64}) [ *](.+)", line)):
-            raise ArtifactError(f"{folder / CHECKSUMS} has a damaged line: {line[:80]!r}.", _AGAIN)
-        if not (path := folder / match[2]).is_file():
-            raise ArtifactError(f"{path} is missing.", _AGAIN)
-        if sha256(path) != match[1]:
-            raise ArtifactError(f"{path} is damaged: its hash differs from that in {CHECKSUMS}.", _AGAIN)
+def commands(manifest: Manifest) -> list[str]:
+    """The serving command, and then any others that the engine names in its manifest."""
+    return [serve_command(manifest), *map(shlex.join, manifest.details.get("commands", ()))]
 
 
 def serve_command(manifest: Manifest) -> str:
@@ -61,9 +51,12 @@ def serve_command(manifest: Manifest) -> str:
     return "enginesmith chat --engine_dir ."
 
 
-def _model_card(release: Release) -> str:
-    manifest, origin = release.manifest, release.manifest.origin
-    front: dict[str, Any] = {"license": origin.license, "base_model": origin.commit and origin.source}
+def model_card(release: Release) -> str:
+    manifest = release.manifest
+    origin = manifest.origin
+    # A reader that knows no front matter renders it as Markdown, where it cannot be escaped.
+    licence = origin.license if re.fullmatch(r"[\w.,+ -]*", origin.license or "") else "other"
+    front: dict[str, Any] = {"license": licence, "base_model": origin.commit and origin.source}
     front |= {"pipeline_tag": "text-generation", "tags": ["enginesmith", manifest.engine, manifest.recipe.format]}
     recipe = {
         "quantize": manifest.recipe.plain(),
@@ -77,6 +70,16 @@ def _model_card(release: Release) -> str:
         manifest=manifest,
         front_matter=yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False),
         recipe_yaml=yaml.safe_dump(recipe, sort_keys=False),
-        serve=serve_command(manifest),
+        commands="\n".join(commands(manifest)),
+        fidelity=_fidelity(release.metrics["quality"]),
         **release.metrics,
     )
+
+
+def _fidelity(quality: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """The totals by what they were measured with. Adapters come first: an engine that has one is run with it."""
+    adapters = quality.get("adapters", {})
+    totals = {f"With run-time adapter {uid}": adapters[uid]["total"] for uid in sorted(adapters, key=int)}
+    if "total" in quality:
+        totals["Base model" if adapters else "Value"] = quality["total"]
+    return totals

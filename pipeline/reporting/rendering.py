@@ -1,10 +1,18 @@
-"""Fills the templates. In an HTML one every value is escaped, so a prompt or an answer is only ever text."""
+"""Fills the templates. A prompt, a name or an answer is only ever text.
 
+In an HTML template every value is escaped. A Markdown one passes each through `text`, `code` or `fenced`.
+"""
+
+import html
+import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 import jinja2
+
+# Each match ends in a character that would begin markup. An underscore inside a word does not.
+_MARKDOWN = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+=]|^\d+[.)](?= |$)")
 
 
 def number(value: float | None) -> str:
@@ -18,6 +26,25 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def one_line(value: str) -> str:
+    """Without line ends or control characters, which a terminal, a table or a heading would obey."""
+    return "".join(char if char.isprintable() else " " for char in value)
+
+
+def markdown_text(value: str) -> str:
+    return html.escape(_MARKDOWN.sub(lambda match: match[0][:-1] + "\\" + match[0][-1], one_line(value).strip()), False)
+
+
+def markdown_code(value: str) -> str:
+    """A code span where every renderer agrees on its end, and otherwise plain text."""
+    return f"`{value}`" if value.isprintable() and re.fullmatch(r"[^`<>|]+", value) else markdown_text(value)
+
+
+def markdown_block(value: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", value))])
+    return f"{fence}{language}\n{value.rstrip()}\n{fence}"
+
+
 def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -28,4 +55,5 @@ def render(template: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"number": number, "percent": percent, "quote": shlex.quote}
+    environment.filters |= {"text": markdown_text, "code": markdown_code, "fenced": markdown_block}
     return environment.get_template(template).render(values)

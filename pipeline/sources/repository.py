@@ -65,8 +65,12 @@ def needed_files(names: Collection[str], read: Callable[[str], Any], source: str
     return sorted({*support, *weight_files(names, read, source, stem)})
 
 
+def needed_local_files(folder: Path, stem: str) -> list[str]:
+    return needed_files(_names(folder), lambda name: read_json(folder / name), str(folder), stem)
+
+
 def local_files(folder: Path, stem: str = "model") -> list[str]:
-    return _checked(folder, needed_files(_names(folder), lambda name: read_json(folder / name), str(folder), stem))
+    return _checked(folder, needed_local_files(folder, stem))
 
 
 def local_weight_files(folder: Path, stem: str = "model") -> list[str]:

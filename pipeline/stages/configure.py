@@ -5,14 +5,18 @@ import re
 from typing import Any
 
 from pipeline.console import log
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, InputError
+from pipeline.evaluation.approval import GOLDENS
 from pipeline.files import read_json, write_json
-from pipeline.planning.params import settle_params
+from pipeline.planning.inputs import EVERY_FILE, Inputs
+from pipeline.planning.overlaps import refuse_files_in_outputs, refuse_settings_in_outputs
+from pipeline.planning.params import config_files, settle_params
 from pipeline.planning.pins import Pins
 from pipeline.planning.plan import Plan, make_plan
 from pipeline.planning.resources import estimate, shortages
-from pipeline.sources.locations import home_root
-from pipeline.stages.workspace import ARTIFACTS, CONF, MEMO, OVERRIDES, PARAMS, REVISIONS, SPECS
+from pipeline.publishing import finish_replacing
+from pipeline.sources.locations import home_root, locate
+from pipeline.stages.workspace import ARTIFACTS, CONF, DISPOSABLE, INPUTS, MEMO, OVERRIDES, PARAMS, REVISIONS, SPECS
 
 _SHOWN = 6
 _LARGE_GB = 5
@@ -29,23 +33,35 @@ def run() -> None:
     revisions: dict[str, str] = {}
     for path in (home_root() / REVISIONS, REVISIONS):
         revisions |= read_json(path) if path.exists() else {}
+    pins = Pins(revisions, home_root() / MEMO)
+    for folder in locate(GOLDENS).glob("*/*"):
+        finish_replacing(folder)
     try:
-        plan = make_plan(settled.params, CONF, Pins(revisions, home_root() / MEMO))
+        refuse_settings_in_outputs(settled.params, DISPOSABLE)
+        plan = make_plan(settled.params, CONF, pins)
     except ConfigError as error:
         raise _with_places(error, settled.params) from error
+    specs = {stage: spec.plain() for stage, spec in plan.specs.items()}
+    folders = pins.folders | {locate(specs["report"]["approved_folder"]): EVERY_FILE}
+    refuse_files_in_outputs([*config_files(CONF), *folders, *pins.files], DISPOSABLE)
     write_json(REVISIONS, revisions)
     if plan.evaluates_on_calibration_text:
         log.warning("quantize.calib.source and evaluate.source start with the same text, so the KL will look too good.")
     recipe = plan.target.recipe
     group = f" in groups of {recipe.group_size}" if recipe.group_size else ""
     log.info("Target: %s, %s%s, on %s", plan.name, recipe.format, group, plan.target.options.name)
-    if changed := [stage for stage, spec in plan.specs.items() if _write_spec(stage, spec.plain())]:
+    changed = [stage for stage, spec in specs.items() if _write_spec(stage, spec)]
+    Inputs.of(settled.params, specs, pins.files, folders).write(INPUTS)
+    if changed:
         _check_resources(plan, changed)
 
 
 def _write_spec(stage: str, spec: dict[str, Any]) -> bool:
     path = SPECS / f"{stage}.json"
-    old = read_json(path) if path.exists() else None
+    try:
+        old = read_json(path)
+    except InputError:
+        old = None  # missing or damaged
     write_json(path, spec)
     if old is not None and old != spec:
         changes = _changes(old, spec, "")

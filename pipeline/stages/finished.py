@@ -1,16 +1,32 @@
-"""The workspace's finished build, for the commands that approve or ship it."""
+"""The workspace's finished build, for the commands that approve, verify or ship it."""
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ArtifactError
-from pipeline.evaluation.approval import Approval, describe_build
-from pipeline.experiments.lockfile import LOCK, read_workspace, unfinished_stage
-from pipeline.files import read_json
+from pipeline.evaluation.approval import Approval, describe_build, write_approved
+from pipeline.experiments.lockfile import LOCK, locked_outputs, read_workspace, unfinished_stage
+from pipeline.experiments.outputs import differing, distrust
+from pipeline.files import folder_files, read_json, sha256
 from pipeline.manifest import Manifest, read_manifest
-from pipeline.specs import GoldenSpec
-from pipeline.stages.workspace import ENGINE, GOLDEN, REPORT, VERDICT, golden_folder, read_spec
+from pipeline.planning.inputs import GONE, Inputs
+from pipeline.specs import GoldenSpec, ReportSpec
+from pipeline.stages.guards import changed_sections
+from pipeline.stages.workspace import (
+    ENGINE,
+    GOLDEN,
+    INPUTS,
+    MEMO,
+    OUTPUT_MEMO,
+    REPORT,
+    VERDICT,
+    golden_folder,
+    read_spec,
+)
+
+_SHIPPED_STAGES = ("build", "golden", "evaluate", "benchmark", "report")
 
 
 @dataclass(frozen=True)
@@ -19,17 +35,69 @@ class Build:
     verdict: dict[str, Any]
     golden: Path
     approval: Approval  # what to record beside a copy of `golden`
+    approved_folder: Path
+    hashes: dict[str, str]  # of its outputs, as in dvc.lock
+
+    def confirm(self) -> None:
+        """After its files were copied: a run may have replaced some of them in the meantime."""
+        if not all(Path(name).exists() for name in self.hashes) or differing(self.hashes, OUTPUT_MEMO):
+            raise ArtifactError("The build changed while it was being copied.", "Try again when `dvc repro` has ended.")
 
 
 def finished_build() -> Build:
-    """Refuses a workspace whose engine, goldens and verdict are not all from one run."""
+    """Refuses a workspace whose engine, goldens, metrics and verdict are not all from one run."""
     if not Path(LOCK).exists():
         raise ArtifactError("Nothing has been built here.", "Run `dvc repro` at the top of a project.")
+    hashes = checked_outputs()
     if stage := unfinished_stage(read_workspace):
         raise ArtifactError(f"The last run did not finish: {stage} is out of date.", "Run `dvc repro`.")
     if absent := [folder for folder in (ENGINE, GOLDEN, REPORT) if not folder.is_dir()]:
         raise ArtifactError(f"{absent[0]} is missing.", "Run `dvc pull build golden report`, or `dvc repro`.")
-    spec, manifest = read_spec("golden", GoldenSpec), read_manifest(ENGINE)
+    spec = read_spec("golden", GoldenSpec)
+    manifest = read_manifest(ENGINE)
     settings = spec.golden.plain() | {"conversation": spec.conversation and spec.conversation.plain()}
     approval = describe_build(spec.name, manifest, spec.hardware, settings)
-    return Build(manifest, read_json(VERDICT), golden_folder(), approval)
+    approved_folder = Path(read_spec("report", ReportSpec).approved_folder)
+    return Build(manifest, read_json(VERDICT), golden_folder(), approval, approved_folder, hashes)
+
+
+def checked_outputs() -> dict[str, str]:
+    """The hashes in dvc.lock of what is shipped. Refuses any such output that is present with other content."""
+    hashes = locked_outputs(_SHIPPED_STAGES)
+    names = differing(hashes, OUTPUT_MEMO)
+    if damaged := [name for name in names if distrust(name, hashes[name])]:
+        raise ArtifactError(
+            f"{damaged[0]} is damaged, in DVC's cache too.",
+            "Run `dvc repro` to make it again, or `dvc pull --force build golden report` if it was pushed.",
+        )
+    if names:
+        raise ArtifactError(
+            f"{names[0]} is not from the run that dvc.lock records: it is another build's, or was edited.",
+            "Run `dvc repro`. After a change of branch, `dvc checkout --force` is enough.",
+        )
+    return hashes
+
+
+def changes_since(build: Build) -> list[str]:
+    """What `dvc repro` would find changed among the user's settings and files.
+
+    Code, libraries and hardware do not count, nor does a file that is absent: a clone may have only the outputs.
+    """
+    inputs = Inputs.read(INPUTS)
+    changes = [change for change in inputs.changes(MEMO) if change.how != GONE]
+    approved = [change for change in changes if change.path.is_relative_to(build.approved_folder)]
+    if approved and _is_approved(build):
+        changes = [change for change in changes if change not in approved]
+    sections = changed_sections(inputs, environment=True)
+    return [f"the settings under `{section}` have changed" for section in sections] + list(map(str, changes))
+
+
+def _is_approved(build: Build) -> bool:
+    """Whether the approved goldens are this build's own, so that its verdict cannot be the worse for them."""
+
+    def hashes(folder: Path) -> dict[str, str]:
+        return {name: sha256(path) for name, path in folder_files(folder).items()}
+
+    with tempfile.TemporaryDirectory() as own:
+        write_approved(build.golden, build.approval, Path(own))
+        return hashes(Path(own)) == hashes(build.approved_folder)

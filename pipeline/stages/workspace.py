@@ -20,6 +20,7 @@ ARTIFACTS = Path("artifacts")
 SPECS = ARTIFACTS / "specs"
 OVERRIDES = SPECS / "overrides.json"
 REVISIONS = SPECS / "revisions.json"
+INPUTS = SPECS / "inputs.lock"
 MODEL = ARTIFACTS / "model"
 ADAPTERS = ARTIFACTS / "adapters"
 CHECKPOINT = ARTIFACTS / "checkpoint"
@@ -36,6 +37,20 @@ SUMMARY = REPORT / "summary.txt"
 LOGS = ARTIFACTS / "logs"
 WORK = ARTIFACTS / ".work"  # unfinished outputs
 MEMO = Path(".dvc/tmp/enginesmith")
+OUTPUT_MEMO = MEMO / "outputs"
+# What DVC deletes before it runs each stage, as in dvc.yaml.
+OUTPUTS = {
+    "download": (MODEL,),
+    "adapters": (ADAPTERS,),
+    "quantize": (CHECKPOINT,),
+    "reference": (REFERENCE,),
+    "build": (ENGINE,),
+    "golden": (GOLDEN,),
+    "evaluate": (QUALITY, KL_PLOT, LAYER_PLOT),
+    "benchmark": (SPEED,),
+    "report": (REPORT, VERDICT),
+}
+DISPOSABLE = (*(path for paths in OUTPUTS.values() for path in paths), WORK)
 
 
 def shipped_project() -> Path:
