@@ -96,10 +96,8 @@ def test_the_quantizer_gets_our_tokens_and_no_remote_code(zoo, tmp_path, calls, 
     export(model, tmp_path / "out", recipe_for("fp8", kv_cache="fp8"), trust)
     assert calls("calibrate")[0]["rows"] == WINDOWS
     assert not [name for name in calls("view")[0]["files"] if name.endswith(".py")]
-    assert read_json(tmp_path / "out/config.json")["quantization"] == {
-        "quant_algo": "FP8",
-        "kv_cache_quant_algo": "FP8",
-    }
+    quantization = read_json(tmp_path / "out/config.json")["quantization"]
+    assert quantization["quant_algo"] == quantization["kv_cache_quant_algo"] == "FP8"
     assert not list((tmp_path / "artifacts/.work").iterdir())
 
 
@@ -156,11 +154,10 @@ def test_settings_reach_trtllm_build_and_the_timing_cache_is_kept(zoo, tmp_path,
         assert 1e-5 < kl(zoo.original(zoo.model()).score(TEXT), runner.score(TEXT)) < 0.01
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel", "pipeline_parallel"])
-def test_two_ranks_run_under_mpirun_and_end_with_the_runner(zoo, calls, split):
+def test_two_ranks_run_under_mpirun_and_end_with_the_runner(zoo, calls):
     model = zoo.model()
     adapter = zoo.adapter(model)
-    folder, prompts = build(zoo, "tensorrt", adapters=(adapter,), **{split: 2}), [replace(TEXT, adapter=0), TEXT]
+    folder, prompts = build(zoo, "tensorrt", adapters=(adapter,), tensor_parallel=2), [replace(TEXT, adapter=0), TEXT]
     assert {"tensorrt/rank0.engine", "tensorrt/rank1.engine"} <= set(folder_files(folder))
     with open_engine(folder) as runner:
         for _ in range(2):
@@ -225,9 +222,10 @@ def test_an_engine_from_another_version_or_gpu_is_refused_by_name(zoo, machine):
             open_engine(folder)
 
 
-def test_the_pytorch_backend_runs_on_a_version_without_a_choice_of_sampler(zoo, machine):
+@pytest.mark.parametrize("version", ["1.3.0", "1.4.0rc1"])
+def test_the_pytorch_backend_runs_on_a_version_without_a_choice_of_sampler(zoo, machine, version):
     folder, sampling = build(zoo, "pytorch"), replace(GREEDY, repetition_penalty=1.7)
-    machine(version="1.3.0")
+    machine(version=version)
     with open_engine(folder) as runner:
         assert beams(runner, PROMPTS[:1], sampling) == beams(zoo.original(zoo.model()), PROMPTS[:1], sampling)
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ CHATGLM = tiny.CHATGLM | {"hidden_size": 4096, "ffn_hidden_size": 13696, "num_at
 CHATGLM |= {"kv_channels": 128, "num_layers": 28, "seq_length": 8192}
 CHATGLM1 = {"model_type": "chatglm", "position_encoding_2d": True, "hidden_size": 4096, "num_layers": 28}
 CHATGLM1 |= {"num_attention_heads": 32, "inner_hidden_size": 16384, "vocab_size": 130528, "max_sequence_length": 2048}
-ADAPTER = {"r": 8, "rank_pattern": {"o_proj": 16}}
+ADAPTER = {"r": 8, "target_modules": "all-linear", "rank_pattern": {"o_proj": 16}}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_a_missing_install_names_the_command_and_the_way_out(command, tmp_path, 
     (tmp_path / "artifacts").mkdir()  # for the log of the failed start
     monkeypatch.setenv("DVC_ROOT", str(tmp_path))
     said = lacks(command)
-    assert "not installed" in said and "make tensorrt-llm" in said and "engine=aoti" in said
+    assert "not installed" in said and "enginesmith tensorrt-llm install" in said and "engine=aoti" in said
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,9 @@ REFUSED = [
     (LLAMA, TORCH | {"engine.llm_args": {"sink_token_length": 4}}, {}, "sink_token_length is not passed on"),
     (LLAMA, TORCH | {"quantize.format": "int8_sq"}, {}, "does not take quantize=int8_sq"),
     (LLAMA, TORCH | {"quantize.format": "none", "quantize.kv_cache": "fp8"}, {}, "kv_cache=fp8"),
+    (LLAMA, {"engine.pipeline_parallel": 2}, {}, "hangs on its context logits"),
+    (LLAMA, {"engine.build_flags": {"pp_reduce_scatter": "enable"}}, {}, "It should be disable"),
+    (PHI3, FP8, {"sm": 100}, "needs SM 89 or 90"),
     (PHI3, {"engine.tensor_parallel": 2}, {}, "cannot split Phi-3"),
     (PHI3, {"engine.max_seq_len": 4096}, {}, "sliding_window=2047"),
     (CHATGLM, {}, {}, "trust_remote_code is off"),
@@ -145,11 +149,68 @@ def test_what_would_fail_late_or_be_ignored_is_refused(defaults, model, changes,
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [(AWQ, "lora.mode=merged"), ({"engine.max_lora_rank": 8}, "has 16"), ({"engine.lora_plugin": "disable"}, "drop")],
+    [
+        (AWQ, "lora.mode=merged"),
+        ({"engine.max_lora_rank": 8}, "has 16"),
+        ({"engine.lora_plugin": "disable"}, "drop"),
+        (FP8 | {"engine.build_flags": {"gemm_swiglu_plugin": "fp8"}}, "no adapter on the gate"),
+    ],
 )
 def test_adapters_that_would_be_misapplied_are_refused(defaults, changes, message):
     with pytest.raises(EnginesmithError, match=message):
         resolve(defaults, LLAMA, changes, (ADAPTER,))
+
+
+@pytest.mark.parametrize(
+    ("modules", "version", "message"),
+    [
+        ({"target_modules": ["q_proj"]}, "1.3.0rc5", "before version 1.3.0rc22"),
+        ({"target_modules": r".*\.(q|o)_proj"}, "1.3.0", "o_proj"),
+        ({"target_modules": "all-linear", "exclude_modules": ["o_proj"]}, "1.3.0", None),
+    ],
+)
+def test_an_adapter_for_qwen3_is_judged_by_its_modules_and_the_version(defaults, modules, version, message):
+    qwen3 = LLAMA | {"model_type": "qwen3", "hidden_size": 2560, "head_dim": 128}
+    with pytest.raises(EnginesmithError, match=message) if message else nullcontext():
+        resolve(defaults, qwen3, TORCH, ({"r": 8} | modules,), version=version)
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "machine", "warning"),
+    [
+        (LLAMA, FP8, {"version": "1.5.0"}, "1.5.0 is untested. The tested versions are 1.2, 1.3, 1.4"),
+        (LLAMA, {"engine.build_flags": {"nccl_plugin": "float16"}}, {}, "nccl_plugin has no effect"),
+        (PHI3, TORCH, {"sm": 120}, "needs SM 89 or 90"),
+        (LLAMA, FP8, {"version": "1.4.0rc1", "sm": 100}, None),
+        (LLAMA, {"engine.pipeline_parallel": 2, "engine.context_logits": False, "reference.enabled": False}, {}, None),
+    ],
+)
+def test_what_is_doubtful_is_built_with_a_warning(defaults, caplog, model, changes, machine, warning):
+    resolve(defaults, model, changes, **machine)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "version", "tags"),
+    [
+        ({}, "1.2.1", []),
+        ({"backend": "auto", "context_fmha": "auto", "build_flags": {"fast_build": True}}, "1.2.1", []),
+        ({"backend": "tensorrt"}, "1.2.1", []),
+        ({"backend": "pytorch"}, "1.2.1", ["pytorch"]),
+        ({"backend": "auto"}, "1.3.0rc5", ["pytorch"]),
+        ({"context_fmha": False, "build_flags": {"logits_dtype": "float16"}}, "1.2.1", ["no_fmha", "logits_float16"]),
+        ({"build_flags": {"use_fp8_context_fmha": "disable"}}, "1.2.1", ["no_fp8_fmha"]),
+    ],
+)
+def test_backends_and_precisions_have_goldens_of_their_own(options, version, tags):
+    assert ENGINE.precision_tags(options, {"tensorrt_llm": version}) == tags
+
+
+@pytest.mark.parametrize("version", ["1.2.1", "1.3.0", "1.4.0rc1"])
+def test_the_phi3_recipe_is_accepted_on_pytorch(version):
+    params = compose_params(CONF, ["recipe=phi3-fp8-lora", "engine.backend=pytorch"])[0]
+    needs = ENGINE.needs(resolve(params, PHI3, adapters=(ADAPTER,), version=version))
+    assert (needs.layout, needs.kv_scales) == ("huggingface", "one")
 
 
 def test_every_pass_through_is_in_the_contract():

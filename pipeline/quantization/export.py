@@ -66,6 +66,8 @@ def export_checkpoint(job: QuantizeJob) -> None:
         from pipeline.quantization.calibration import export_model, quantize_model
 
         folds = quantize_model(model, describe(info.model_config), recipe, job.windows, job.needs.unsmoothed)
+        if job.needs.kv_scales == "one":
+            _reset_kv_scales(model)
         export_model(model, recipe, folds, job.output)
     config = portable_config(read_json(job.output / "config.json")) | {
         "tie_word_embeddings": model.config.tie_word_embeddings
@@ -75,6 +77,13 @@ def export_checkpoint(job: QuantizeJob) -> None:
     job.tokenizer.write(job.output)
     config.pop("quantization_config", None)
     replace(info, model_config=config).write(job.output)
+
+
+def _reset_kv_scales(model: Any) -> None:
+    """ModelOpt exports the peak that a quantizer saw, divided by the largest value of its format."""
+    for name, quantizer in model.named_modules():
+        if name.endswith(("k_bmm_quantizer", "v_bmm_quantizer")) and quantizer.is_enabled:
+            quantizer.amax = quantizer.amax.new_full(quantizer.amax.shape, quantizer.maxbound)
 
 
 def _working_dtype(job: QuantizeJob, stored: str, untouched: bool) -> str:

@@ -26,6 +26,8 @@ def run(root, descriptors, argv, folder, environment):
     version = root / os.environ.get("STANDIN_VERSION", "1.2.1")
     sys.path[:0] = [os.path.dirname(argv[0]), str(Path(__file__).parent / "site"), str(version)]
     sys.modules.pop("pynvml", None)
+    # A fork spoils torch's thread pool. Make the new one now, before a loader's threads can race to do so.
+    sys.modules["torch"].set_num_threads(1)
     try:
         runpy.run_path(argv[0], run_name="__main__")
     except SystemExit as stop:

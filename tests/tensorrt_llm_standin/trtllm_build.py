@@ -5,7 +5,8 @@ import json
 import shutil
 from pathlib import Path
 
-from tensorrt_llm._standin import CONTRACT, MODULES, RELEASE, VERSION, require, step
+from tensorrt_llm._lora import DEFAULT_TABLE, PHI3_TABLE
+from tensorrt_llm._standin import CONTRACT, RELEASE, VERSION, require, step
 
 require(RELEASE < (1, 3), "trtllm-build: command not found")
 parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -26,8 +27,17 @@ config = json.loads((checkpoint / "config.json").read_text())
 require(flags.get("streamingllm") != "enable", "StreamingLLM is not supported")
 lora = flags.get("lora_plugin", "disable") != "disable"
 require(lora or not flags.keys() & {"lora_dir", "lora_target_modules", "max_lora_rank"}, "LoRA needs lora_plugin")
-known = MODULES["phi3" if config["architecture"] == "Phi3ForCausalLM" else "default"]
-require(set(flags.get("lora_target_modules", ())) <= set(known.values()), "the model has no such LoRA module")
+# commands/build.py
+require(flags.get("pp_reduce_scatter") != "enable", "PP reduce scatter is only supported in the mixtral model")
+# layers/mlp.py
+swiglu = "fp8" in (flags.get("gemm_swiglu_plugin"), flags.get("low_latency_gemm_swiglu_plugin"))
+first_mlp = {"mlp_h_to_4h", "mlp_gate"} & set(flags.get("lora_target_modules", ()))
+require(not (swiglu and first_mlp), "LoRA not yet implemented for gemm_swiglu_plugin")
+# builder.py
+flags["nccl_plugin"] = config["dtype"] if config["mapping"]["world_size"] > 1 else None
+# lora_manager.py: `load_hf_lora` stores the model's own table, and does not consult it if targets are given.
+table = PHI3_TABLE if config["architecture"] == "Phi3ForCausalLM" else DEFAULT_TABLE
+flags["lora_config"] = {"trtllm_modules_to_hf_modules": table if lora else {}}
 if "input_timing_cache" in flags:
     require(Path(flags["input_timing_cache"]).read_text() == "timings", "the timing cache is damaged")
 

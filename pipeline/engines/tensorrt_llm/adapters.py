@@ -1,10 +1,11 @@
-"""PEFT adapters, rewritten into the one form that TensorRT-LLM's loader reads correctly.
+"""PEFT adapters, rewritten into the one form that TensorRT-LLM's loader reads correctly, or refused.
 
 That loader ignores `alpha_pattern`, skips modules that the engine was not built for, and fills a missing k or v
 projection with zeros of the wrong height under grouped attention.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,29 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from pipeline.config import Record
+from pipeline.engines.tensorrt_llm.install import Install
 from pipeline.engines.tensorrt_llm.settings import Backend
 from pipeline.errors import UnsupportedError
 from pipeline.files import write_json
-from pipeline.models.architecture import FUSED, Architecture
+from pipeline.models.architecture import Architecture
 from pipeline.models.lora import Adapter, Delta
 
+# For each role: TensorRT-LLM's name for it, and the module of a layer that the rewritten adapter names.
 _MODULES = {
-    "qkv": "attn_qkv",
-    "q": "attn_q",
-    "k": "attn_k",
-    "v": "attn_v",
-    "o": "attn_dense",
-    "gate_up": "mlp_gate_up",
-    "gate": "mlp_h_to_4h",
-    "up": "mlp_gate",
-    "down": "mlp_4h_to_h",
+    "qkv": ("attn_qkv", "self_attn.qkv_proj"),
+    "q": ("attn_q", "self_attn.q_proj"),
+    "k": ("attn_k", "self_attn.k_proj"),
+    "v": ("attn_v", "self_attn.v_proj"),
+    "o": ("attn_dense", "self_attn.o_proj"),
+    "gate_up": ("mlp_gate_up", "mlp.gate_up_proj"),
+    "gate": ("mlp_h_to_4h", "mlp.gate_proj"),
+    "up": ("mlp_gate", "mlp.up_proj"),
+    "down": ("mlp_4h_to_h", "mlp.down_proj"),
 }
+_QKV = {"q", "k", "v"}
+_GATE_AND_UP = {"gate", "up"}
+FIRST_MLP = {"gate_up", *_GATE_AND_UP}
+_QWEN3_MENDED = "1.3.0rc22"
 
 
 class Slots(Record):
@@ -37,18 +44,16 @@ class Slots(Record):
     roles: tuple[str, ...]
     rank: int
 
-    def modules(self, backend: Backend) -> list[str]:
-        """A TensorRT engine holds Phi-3's gate and up projections as its one first MLP layer."""
-        names = _MODULES | ({"gate_up": "mlp_h_to_4h"} if backend == "tensorrt" else {})
-        return [names[role] for role in self.roles]
+    @property
+    def table(self) -> dict[str, str]:
+        """What TensorRT-LLM calls `trtllm_modules_to_hf_modules`. Its keys are the target modules."""
+        return {_MODULES[role][0]: _short_name(role) for role in self.roles}
 
-    def lora_config(self, model: Architecture, count: int) -> dict[str, Any]:
+    def lora_config(self, count: int) -> dict[str, Any]:
         """For the pytorch backend."""
         return {
-            "lora_target_modules": self.modules("pytorch"),
-            "trtllm_modules_to_hf_modules": {
-                _MODULES[role]: model.module(role).rpartition(".")[2] for role in self.roles
-            },
+            "lora_target_modules": list(self.table),
+            "trtllm_modules_to_hf_modules": self.table,
             "max_lora_rank": self.rank,
             "max_loras": count,
             "max_cpu_loras": count,
@@ -56,45 +61,109 @@ class Slots(Record):
             "swap_gate_up_proj_lora_b_weight": False,
         }
 
+    def unpaired(self, model: Architecture, format: str) -> bool:
+        """Whether a TensorRT engine with these slots leaves the first layer of its MLP unadapted.
 
-def slots_for(adapters: Sequence[Adapter], model: Architecture) -> Slots:
-    changed = {name for adapter in adapters for name in adapter.deltas}
+        A fused MLP takes an adapter only if gate and up are both slots (`fc_gate_lora` in its layers/mlp.py).
+        """
+        fused = model.family == "phi3" or format in ("none", "fp8")
+        return fused and FIRST_MLP & set(self.roles) not in (set(), _GATE_AND_UP)
+
+
+def _short_name(role: str) -> str:
+    return _MODULES[role][1].partition(".")[2]
+
+
+def targeted_roles(config: dict[str, Any], model: Architecture) -> set[str]:
+    """The roles that an adapter_config.json names, by PEFT's rules. Only its tensors show this for certain."""
+
+    def named(module: str, key: str) -> bool:
+        given = config.get(key) or ()
+        if isinstance(given, str):
+            return given == "all-linear" or bool(re.fullmatch(given, module))
+        return any(f".{module}".endswith(f".{ending}") for ending in given)
+
+    modules = {model.module(role, layer): role for role in model.linear_roles for layer in range(model.layers)}
+    chosen = (name for name in modules if named(name, "target_modules") and not named(name, "exclude_modules"))
+    return {modules[name] for name in chosen}
+
+
+def known_fault(roles: Collection[str], model: Architecture, backend: Backend, install: Install) -> str | None:
+    """How TensorRT-LLM is known to go wrong with a run-time adapter on these roles, if it is."""
+    if "o" in roles and model.heads * model.head_dim != model.hidden:
+        # Its runtime/loraModule.cpp declares that projection square.
+        return "TensorRT-LLM misreads an adapter on o_proj where heads times head_dim is not hidden_size."
+    if backend == "tensorrt":
+        return None
+    if model.family == "qwen2":
+        return "The pytorch backend fails on any adapter for qwen2 models."
+    if model.family == "qwen3" and not install.at_least(_QWEN3_MENDED):
+        return f"The pytorch backend drops adapters for qwen3 models before version {_QWEN3_MENDED}."
+    if model.family == "mistral" and {*FIRST_MLP, "down"} & set(roles):
+        return "The pytorch backend drops the MLP part of an adapter for mistral models."
+    return None
+
+
+def check_roles(roles: Collection[str], model: Architecture, backend: Backend, install: Install) -> None:
+    if fault := known_fault(roles, model, backend, install):
+        raise UnsupportedError(fault, "Set lora.mode=merged.")
+
+
+def _changed_roles(adapter: Adapter, model: Architecture, backend: Backend) -> set[str]:
     layers = range(model.layers)
-    roles = {role for role in model.linear_roles if any(model.module(role, layer) in changed for layer in layers)}
-    if roles & set(FUSED["qkv"]):
-        roles |= set(FUSED["qkv"])
-    rank = max(len(delta.a) for adapter in adapters for delta in adapter.deltas.values())
-    return Slots(roles=tuple(role for role in model.linear_roles if role in roles), rank=rank)
+    roles = {role for role in model.linear_roles if any(model.module(role, i) in adapter.deltas for i in layers)}
+    if backend == "tensorrt" and "gate_up" in roles:
+        return roles - {"gate_up"} | _GATE_AND_UP
+    return roles
+
+
+def _rank(adapter: Adapter) -> int:
+    return max(len(delta.a) for delta in adapter.deltas.values())
+
+
+def slots_for(adapters: Sequence[Adapter], model: Architecture, backend: Backend) -> Slots:
+    roles = {role for adapter in adapters for role in _changed_roles(adapter, model, backend)}
+    for siblings in (_QKV, _GATE_AND_UP):
+        if roles & siblings:
+            roles |= siblings
+    return Slots(roles=tuple(role for role in _MODULES if role in roles), rank=max(map(_rank, adapters)))
 
 
 def check_fit(adapter: Adapter, source: Path, model: Architecture, slots: Slots) -> None:
-    needed = slots_for([adapter], model)
-    if extra := [model.module(role).rpartition(".")[2] for role in needed.roles if role not in slots.roles]:
+    room = {name for role in slots.roles for layer in range(model.layers) for name, _ in model.pieces(role, layer)}
+    if extra := sorted({name.rpartition(".")[2] for name in adapter.deltas.keys() - room}):
         raise UnsupportedError(
             f"Adapter {source} changes {', '.join(extra)}, for which this engine has no LoRA.",
             "Rebuild with it in lora.sources.",
         )
-    if needed.rank > slots.rank:
+    if _rank(adapter) > slots.rank:
         raise UnsupportedError(
-            f"Adapter {source} has rank {needed.rank}; this engine takes {slots.rank}.",
-            f"Rebuild with engine.max_lora_rank={needed.rank}.",
+            f"Adapter {source} has rank {_rank(adapter)}; this engine takes {slots.rank}.",
+            f"Rebuild with engine.max_lora_rank={_rank(adapter)}.",
         )
 
 
 def write_adapters(adapters: Sequence[Adapter], model: Architecture, slots: Slots, folder: Path) -> list[Path]:
     """As `folder/<uid>`. Each fills every slot at one rank, with zeros where it is silent, and has a scale of 1."""
     for uid, adapter in enumerate(adapters):
-        rank, tensors = slots_for([adapter], model).rank, {}
+        rank = _rank(adapter)
+        tensors = {}
         for role in slots.roles:
             rows, columns = model.shape(role)
             silent = Delta(np.zeros((0, columns), np.float32), np.zeros((rows, 0), np.float32))
-            for name in (model.module(role, layer) for layer in range(model.layers)):
-                delta = adapter.deltas.get(name, silent)
+            for layer in range(model.layers):
+                delta = adapter.delta(model, role, layer) or silent
                 spare = (0, rank - len(delta.a))
-                tensors[f"base_model.model.{name}.lora_A.weight"] = np.pad(delta.a, (spare, (0, 0)))
-                tensors[f"base_model.model.{name}.lora_B.weight"] = np.pad(delta.b, ((0, 0), spare))
-        targets = [model.module(role).rpartition(".")[2] for role in slots.roles]
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+                name = f"base_model.model.model.layers.{layer}.{_MODULES[role][1]}"
+                tensors[f"{name}.lora_A.weight"] = np.pad(delta.a, (spare, (0, 0)))
+                tensors[f"{name}.lora_B.weight"] = np.pad(delta.b, ((0, 0), spare))
+        config = {
+            "peft_type": "LORA",
+            "r": rank,
+            "lora_alpha": rank,
+            "target_modules": list(slots.table.values()),
+            "modules_to_save": None,
+        }
         write_json(folder / str(uid) / "adapter_config.json", config)
         packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
         save_file(packed, folder / str(uid) / "adapter_model.safetensors")

@@ -13,12 +13,14 @@ import yaml
 from pipeline.console import working
 from pipeline.engines.building import BuildJob
 from pipeline.engines.opening import load_adapters
-from pipeline.engines.tensorrt_llm.adapters import Slots, slots_for, write_adapters
+from pipeline.engines.tensorrt_llm.adapters import Slots, check_roles, slots_for, write_adapters
 from pipeline.engines.tensorrt_llm.client import Worker, project_root
 from pipeline.engines.tensorrt_llm.flags import build_flags, llm_arguments
+from pipeline.engines.tensorrt_llm.install import find_install
 from pipeline.engines.tensorrt_llm.options import ENGINE
-from pipeline.engines.tensorrt_llm.runner import SERVE_CONFIG
-from pipeline.engines.tensorrt_llm.settings import LAYOUT, Backend, Options
+from pipeline.engines.tensorrt_llm.readback import check_pytorch_checkpoint
+from pipeline.engines.tensorrt_llm.serving import prepare_serving
+from pipeline.engines.tensorrt_llm.settings import LAYOUT, SERVE_CONFIG, Backend, Options
 from pipeline.errors import ArtifactError
 from pipeline.files import copy_files, folder_files, read_json, write_json, write_text
 from pipeline.models.checkpoint_info import FOLDS_FILE
@@ -31,20 +33,21 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
     backend: Backend = "tensorrt" if job.info.layout == LAYOUT else "pytorch"
     adapters, slots = load_adapters(job.output, config, job.adapters), None
     if adapters:
-        slots = slots_for(adapters, architecture(config))
+        slots = slots_for(adapters, architecture(config), backend)
+        check_roles(slots.roles, architecture(config), backend, find_install(options))
         slots = slots if options.max_lora_rank == "auto" else replace(slots, rank=options.max_lora_rank)
-    serve = (_compile if backend == "tensorrt" else _lay_out)(job, job.output / backend, adapters, slots)
+    make = _compile if backend == "tensorrt" else _lay_out
+    make(job, job.output / backend, adapters, slots)
     return {
         "backend": backend,
         "dtype": read_json(job.checkpoint / "config.json")["dtype"],
         "world_size": options.world_size,
         "lora": slots and slots.plain(),
-        "serve": ["trtllm-serve", backend, "--backend", backend, "--tokenizer", ".", *serve],
+        **prepare_serving(job, backend),
     }
 
 
-def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> list[str]:
-    """Returns the flags that `trtllm-serve` needs."""
+def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> None:
     options, kept = job.options, _timing_cache(job.options)
     with Worker(options.command, strict=options.strict) as worker:
         # The engine's config.json records these paths, so they are relative.
@@ -59,7 +62,7 @@ def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
             folders = write_adapters(adapters, architecture(job.info.model_config), slots, worker.folder / "lora")
             flags += ["--lora_plugin", options.lora_plugin, "--max_lora_rank", str(slots.rank)]
             flags += ["--lora_dir", *(f"lora/{folder.name}" for folder in folders)]
-            flags += ["--lora_target_modules", *slots.modules("tensorrt")]
+            flags += ["--lora_target_modules", *slots.table]
         with working("Running trtllm-build"):
             worker.start("build", {"flags": flags})
         if kept and (worker.folder / "new.cache").exists():
@@ -67,11 +70,11 @@ def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
             shutil.copyfile(worker.folder / "new.cache", partial := kept.with_suffix(f".{os.getpid()}"))
             partial.replace(kept)
     _check_engine(job, output)
-    limits = job.limits
-    sizes = {"max_batch_size": limits.max_batch_size, "max_seq_len": limits.max_seq_len}
-    sizes |= {"max_num_tokens": read_json(output / "config.json")["build_config"]["max_num_tokens"]}
-    sizes |= {"tp_size": options.tensor_parallel, "pp_size": options.pipeline_parallel}
-    return [word for name, size in sizes.items() for word in (f"--{name}", str(size))]
+    if slots:
+        # The builder stores the family's own table, and Phi-3's would put the up projection in the gate's slot.
+        config = read_json(output / "config.json")
+        config["build_config"]["lora_config"]["trtllm_modules_to_hf_modules"] = slots.table
+        write_json(output / "config.json", config)
 
 
 def _timing_cache(options: Options) -> Path | None:
@@ -94,8 +97,8 @@ def _check_engine(job: BuildJob[Options], output: Path) -> None:
             raise ArtifactError(f"trtllm-build lowered {name} from {asked} to {built[name]}.", remedy)
 
 
-def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> list[str]:
-    """Returns the flags that `trtllm-serve` needs."""
+def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> None:
+    check_pytorch_checkpoint(job.checkpoint, job.info.recipe)
     # The loader takes every safetensors file in the folder for weights.
     copy_files(job.checkpoint, [name for name in folder_files(job.checkpoint) if name != FOLDS_FILE], output)
     job.tokenizer.write(output)
@@ -105,7 +108,6 @@ def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
         write_json(output / "config.json", {"attention_bias": False} | read_json(output / "config.json"))
     if slots:
         write_adapters(adapters, model, slots, output / "lora")
-        lora = slots.lora_config(model, len(adapters))
+        lora = slots.lora_config(len(adapters))
     arguments = llm_arguments(job.options, job.limits, job.info.recipe, lora)
     write_text(job.output / SERVE_CONFIG, yaml.safe_dump(arguments))
-    return ["--extra_llm_api_options", SERVE_CONFIG]

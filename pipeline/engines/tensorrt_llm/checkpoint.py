@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from pipeline.config import Needs, Recipe
 from pipeline.console import working
 from pipeline.engines.tensorrt_llm.client import Worker
+from pipeline.engines.tensorrt_llm.readback import ALGORITHMS, check_engine_checkpoint
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import copy_files, read_json, write_json, write_text
 from pipeline.models.families import describe
@@ -27,7 +28,6 @@ _LOADERS = {
     "chatglm": "ChatGLMForCausalLM",
     "chatglm1": "ChatGLMForCausalLM",
 }
-_ALGORITHMS = {"none": None, "int8": "W8A16", "int4": "W4A16"}
 _QFORMATS = {"none": "full_prec", "int8": "int8_wo", "int4": "int4_wo"}
 
 
@@ -39,10 +39,10 @@ def export_checkpoint(job: QuantizeJob) -> None:
     with Worker(settings["command"]) as worker:
         # Its loaders choose a model by words in the path ("mpt", "vila", "chatglm2"), so it is only given this name.
         name = _chatglm_version(job, sizes.family) or "model"
-        _write_view(job, worker.folder / name, worker.folder / "merged", remote_code=name != "model")
+        write_view(job, worker.folder / name, worker.folder / "merged", remote_code=name != "model")
         # The converter for Phi-3 does not round weights.
         if job.recipe.calibrated or (sizes.family == "phi3" and job.recipe.format != "none"):
-            _write_calibration(job, worker.folder / name, worker.folder / "calibration", sizes.vocab)
+            write_calibration(job, worker.folder / name, worker.folder / "calibration", sizes.vocab)
             task = "quantize"
             arguments = _quantizer_arguments(job) | {"model_dir": name, "tp_size": ways, "pp_size": stages}
         else:
@@ -51,7 +51,7 @@ def export_checkpoint(job: QuantizeJob) -> None:
                 "loader": _LOADERS[sizes.family],
                 "model": name,
                 "output": str(job.output.resolve()),
-                "algorithm": _ALGORITHMS[job.recipe.format],
+                "algorithm": ALGORITHMS[job.recipe.format],
                 "sizes": {"world_size": ways * stages, "tp_size": ways, "pp_size": stages},
                 "more": {} if name == "model" else {"chatglm_version": name},
             }
@@ -60,6 +60,7 @@ def export_checkpoint(job: QuantizeJob) -> None:
     for file in ("config.json", *(f"rank{rank}.safetensors" for rank in range(ways * stages))):
         if not (job.output / file).is_file():
             raise ArtifactError(f"TensorRT-LLM wrote no {file}.", "See artifacts/logs/ for its reason.")
+    check_engine_checkpoint(job.output, job.recipe)
     job.tokenizer.write(job.output)
     # Its int4 has one scale for each row.
     replace(info, recipe=replace(job.recipe, group_size=None) if job.recipe.format == "int4" else job.recipe).write(
@@ -73,7 +74,7 @@ def _chatglm_version(job: QuantizeJob, family: str) -> str | None:
     return "chatglm2" if job.tokenizer.backend.token_to_id("<|user|>") is None else "chatglm3"
 
 
-def _write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool) -> None:
+def write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool) -> None:
     """The model as its loaders may see it. They run any code that they find, so only ChatGLM, with consent, has any.
 
     Where transformers has a class it is used even with consent: Phi-3's own code is broken from transformers 4.49.
@@ -101,7 +102,7 @@ def _write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: boo
     write_json(view / "config.json", config)
 
 
-def _write_calibration(job: QuantizeJob, view: Path, dataset: Path, vocab: int) -> None:
+def write_calibration(job: QuantizeJob, view: Path, dataset: Path, vocab: int) -> None:
     """The quantizer reads text. So the text is our token ids in decimal, and the view's tokenizer reads them back.
 
     That keeps the windows exact, and spares ChatGLM's tokenizer code, which fails under transformers 4.57.
@@ -121,6 +122,8 @@ def _quantizer_arguments(job: QuantizeJob) -> dict[str, Any]:
     return {
         "output_dir": str(job.output.resolve()),
         "device": "cuda",
+        # Its default spreads even a small model over all GPUs, and ModelOpt then cannot export Phi-3.
+        "device_map": "sequential",
         "qformat": _QFORMATS.get(recipe.format, recipe.format),
         "kv_cache_dtype": None if recipe.kv_cache == "none" else recipe.kv_cache,
         "awq_block_size": recipe.group_size or 128,

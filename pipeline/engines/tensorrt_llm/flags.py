@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from pipeline.config import Limits, Recipe
+from pipeline.console import log
 from pipeline.engines.tensorrt_llm.settings import Options
 from pipeline.errors import ConfigError
 
@@ -26,7 +27,7 @@ BUILD_FLAGS: dict[str, tuple[str, ...] | type] = {
     "nccl_plugin": _DTYPES,
     "norm_quant_fusion": _SWITCH,
     "opt_num_tokens": int,
-    "pp_reduce_scatter": _SWITCH,
+    "pp_reduce_scatter": ("disable",),  # the builder asserts that only Mixtral has it
     "profiling_verbosity": ("layer_names_only", "detailed", "none"),
     "reduce_fusion": _SWITCH,
     "tokens_per_block": int,
@@ -37,6 +38,7 @@ BUILD_FLAGS: dict[str, tuple[str, ...] | type] = {
     "weight_sparsity": bool,
     "workers": int,
 }
+SWIGLU_PLUGINS = ("gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin")
 LLM_ARGS = (
     "allreduce_strategy",
     "attn_backend",
@@ -59,6 +61,8 @@ def check_pass_through(options: Options) -> None:
                 " or ".join(takes) if isinstance(takes, tuple) else "true or false" if takes is bool else "a number"
             )
             raise ConfigError(f"engine.build_flags.{name} is {value!r}.", f"It should be {wanted}.")
+    if "nccl_plugin" in options.build_flags:
+        log.warning("engine.build_flags.nccl_plugin has no effect: trtllm-build overwrites it. Leave it out.")
 
 
 def _require_known(group: str, name: str, known: Collection[str], options: Options) -> None:
@@ -90,7 +94,10 @@ def build_flags(options: Options, limits: Limits, family: str) -> list[str]:
     }
     flags: list[str] = []
     for name, value in values.items():
-        flags += [f"--{name}"] * value if isinstance(value, bool) else [f"--{name}", str(value)]
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is not False:
+            flags += [f"--{name}", str(value)]
     return flags
 
 

@@ -1,11 +1,16 @@
 """What the TensorRT-LLM engine takes."""
 
 import os
+import shlex
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from pipeline.config import Needs
 from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Lack, Target
-from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, find_install
+from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, resolve_command
+from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, backends_of, find_install
 from pipeline.engines.tensorrt_llm.refusals import check_target
 from pipeline.engines.tensorrt_llm.settings import LAYOUT, Options
 from pipeline.models.families import FAMILIES
@@ -45,8 +50,8 @@ class TensorRtLlm(Engine[Options]):
         found = find_install(options)
         if found.absence:
             remedy = (
-                f"Run `{INSTALL}` on a GPU host (it installs requirements-tensorrt-llm.txt into .venv-tensorrt-llm), "
-                f"or point engine.command at an install. {_WAY_OUT}"
+                f"Run `{INSTALL}` on a GPU host (in a clone, `make tensorrt-llm`), or name an install's Python "
+                f"in engine.command or ${COMMAND_VARIABLE}. {_WAY_OUT}"
             )
             return [Lack(f"TensorRT-LLM is not installed: {found.absence}", remedy)]
         backend, ranks, gpus, lacks = backend_of(options), options.world_size, found.gpus, []
@@ -83,14 +88,15 @@ class TensorRtLlm(Engine[Options]):
         return lacks
 
     def check(self, target: Target[Options]) -> None:
-        check_target(target, backend_of(target.options), next(iter(find_install(target.options).gpus), None))
+        check_target(target, backend_of(target.options), find_install(target.options))
 
     def needs(self, target: Target[Options]) -> Needs:
         options = target.options
         dtype = options.dtype_for(target.model_config)
         if backend_of(options) == "pytorch":
-            # This backend computes in whatever type the checkpoint's config names.
-            return Needs(dtype=dtype)
+            # This backend computes in whatever type the checkpoint's config names. It loads the scales of an
+            # NVFP4 cache only, and gives an FP8 cache a scale of 1.
+            return Needs(dtype=dtype, kv_scales="one")
         settings = {
             "command": list(options.command),
             "tensor_parallel": options.tensor_parallel,
@@ -112,6 +118,30 @@ class TensorRtLlm(Engine[Options]):
     def hardware(self, options: Options) -> dict[str, str]:
         gpus = find_install(options).gpus
         return {"device": "cuda"} | ({"name": gpus[0].name, "sm": str(gpus[0].sm)} if gpus else {})
+
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        backend = options.get("backend", "auto")
+        if backend == "auto":
+            backend = backends_of(platform.get("tensorrt_llm", "missing"))[0]
+        flags = options.get("build_flags") or {}
+        choices = {
+            "pytorch": backend == "pytorch",
+            # Fused attention multiplies in 16 bits, or in FP8 for an FP8 model.
+            "no_fmha": options.get("context_fmha") is False,
+            "no_fp8_fmha": flags.get("use_fp8_context_fmha") == "disable",
+            f"logits_{flags.get('logits_dtype')}": "logits_dtype" in flags,
+            "allreduce_fp8": (options.get("llm_args") or {}).get("allreduce_strategy") == "LOWPRECISION",
+        }
+        return [tag for tag, chosen in choices.items() if chosen]
+
+    def shell_setup(self, options: Options) -> list[str]:
+        """Lines for a shell outside the project, after which `verify` and TensorRT-LLM's tools find this install."""
+        command = resolve_command(options.command)
+        lines = [f"export {COMMAND_VARIABLE}={shlex.quote(shlex.join(command))}"]
+        server = find_install(options).programs.get("trtllm-serve")
+        if server and Path(server).exists():  # a container's is not on this host
+            lines.append(f'export PATH="$PATH":{shlex.quote(str(Path(server).parent))}')
+        return lines
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         """Estimates, not measurements: 16-bit kernels, and their rounding of activations."""

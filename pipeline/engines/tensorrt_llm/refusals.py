@@ -1,7 +1,10 @@
 """What TensorRT-LLM would fail on only after a long build, get wrong, or accept and then ignore."""
 
+from pipeline.console import log
 from pipeline.engines.base import Target
-from pipeline.engines.tensorrt_llm.flags import check_pass_through
+from pipeline.engines.tensorrt_llm.adapters import FIRST_MLP, check_roles, targeted_roles
+from pipeline.engines.tensorrt_llm.flags import SWIGLU_PLUGINS, check_pass_through
+from pipeline.engines.tensorrt_llm.install import Install
 from pipeline.engines.tensorrt_llm.settings import Backend, Options
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.machine import Gpu
@@ -35,17 +38,17 @@ _LORA_FORMATS = ("none", "int8", "int4", "fp8")
 _AWQ_SAMPLES = 32
 
 
-def check_target(target: Target[Options], backend: Backend, gpu: Gpu | None) -> None:
+def check_target(target: Target[Options], backend: Backend, install: Install) -> None:
     _check_settings(target, backend)
     _check_arithmetic(target)
     _check_format(target, backend)
     _check_parallelism(target, backend)
-    _check_adapters(target)
+    _check_adapters(target, backend, install)
     if backend == "tensorrt":
         _check_builder(target)
         _check_quantizer(target)
-    if gpu:
-        _check_gpu(target, backend, gpu)
+    if install.gpus:
+        _check_gpu(target, backend, install.gpus[0])
 
 
 def _check_settings(target: Target[Options], backend: Backend) -> None:
@@ -158,7 +161,7 @@ def _check_parallelism(target: Target[Options], backend: Backend) -> None:
         )
 
 
-def _check_adapters(target: Target[Options]) -> None:
+def _check_adapters(target: Target[Options], backend: Backend, install: Install) -> None:
     options, family, name = target.options, target.model.family, target.recipe.format
     if family.startswith("chatglm") and target.config.lora.sources:
         raise UnsupportedError("TensorRT-LLM takes no adapter for ChatGLM.", "Merge it with the makers' code first.")
@@ -178,6 +181,15 @@ def _check_adapters(target: Target[Options]) -> None:
         raise ConfigError("engine.lora_plugin=disable would drop the adapters.", "Set it to auto, or lora.mode=merged.")
     if options.llm_args.get("cuda_graph_config") is not None:
         raise ConfigError("engine.llm_args.cuda_graph_config cannot be combined with adapters.", "Leave it out.")
+    assert isinstance(target.model, Architecture)
+    roles = {role for given in target.runtime_adapters for role in targeted_roles(given, target.model)}
+    check_roles(roles, target.model, backend, install)
+    for plugin in SWIGLU_PLUGINS:
+        if roles & FIRST_MLP and options.build_flags.get(plugin) == "fp8":
+            raise UnsupportedError(
+                f"engine.build_flags.{plugin} takes no adapter on the gate or up projection.",
+                "Leave it out, or set lora.mode=merged.",
+            )
     rank = max(max([given["r"], *(given.get("rank_pattern") or {}).values()]) for given in target.runtime_adapters)
     if options.max_lora_rank != "auto" and options.max_lora_rank < rank:
         raise ConfigError(
@@ -207,6 +219,13 @@ def _check_builder(target: Target[Options]) -> None:
     if options.context_fmha is True and (options.strict or family == "chatglm1"):
         raise UnsupportedError(
             "engine.context_fmha=true works neither in float32 nor for ChatGLM-6B.", "Set engine.context_fmha=auto."
+        )
+    if options.context_logits and options.pipeline_parallel > 1:
+        # The first stage waits for logits that the last one never sends; see its runtime/model_runner.py.
+        raise UnsupportedError(
+            "The tensorrt backend hangs on its context logits when engine.pipeline_parallel is above 1.",
+            "Use engine.tensor_parallel or engine.backend=pytorch, "
+            "or set engine.context_logits=false reference.enabled=false.",
         )
     if not options.context_logits and target.config.reference.enabled:
         raise ConfigError(
@@ -260,3 +279,9 @@ def _check_gpu(target: Target[Options], backend: Backend, gpu: Gpu) -> None:
             f"quantize={name} needs SM {wanted} on TensorRT-LLM, but the {gpu.name} is SM {gpu.sm}.",
             f"Set quantize={'fp8' if gpu.sm >= 89 else 'int4_awq'} or quantize=none.",
         )
+    # Its own tests skip Phi-3-mini in FP8 there, but not Phi-4-mini, whose heads are of 128.
+    if name == "fp8" and gpu.sm >= 100 and target.model.head_dim == 96:
+        problem = f"FP8 with attention heads of 96, as in Phi-3-mini, needs SM 89 or 90; the {gpu.name} is SM {gpu.sm}."
+        if backend == "tensorrt":
+            raise UnsupportedError(problem, "Set quantize=none quantize.kv_cache=none, or try engine.backend=pytorch.")
+        log.warning("%s The pytorch backend may fail there, or fall back on slow kernels.", problem)

@@ -9,16 +9,15 @@ import yaml
 
 from pipeline.console import working
 from pipeline.engines.opening import OpenJob, load_adapters
-from pipeline.engines.tensorrt_llm.adapters import Slots, check_fit, write_adapters
+from pipeline.engines.tensorrt_llm.adapters import Slots, check_fit, known_fault, write_adapters
 from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.install import INSTALL, find_install
-from pipeline.engines.tensorrt_llm.settings import Options, cache_tokens
+from pipeline.engines.tensorrt_llm.settings import SERVE_CONFIG, Options, cache_tokens
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.models.families import architecture, describe
 from pipeline.runtime.decoding import ends_with
-from pipeline.runtime.runner import Completion, OnTokens, Prompt, Runner, Sampling, require_finite
+from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, require_finite
 
-SERVE_CONFIG = "serve.yaml"
 _NO_END = -1
 
 Words = Sequence[Sequence[int]]
@@ -62,6 +61,17 @@ def _adapter_folders(job: OpenJob[Options], scratch: Path) -> list[str]:
     return [str(folder) for folder in write_adapters(adapters, model, slots, scratch / "lora")]
 
 
+def _adapter_fault(job: OpenJob[Options]) -> str | None:
+    """`build` refuses these, but the folder may be from an earlier release, or have met another TensorRT-LLM."""
+    if not job.adapters:
+        return None
+    model, slots = architecture(job.manifest.model_config), Slots.parse(job.manifest.details["lora"])
+    backend = job.manifest.details["backend"]
+    if backend == "tensorrt" and slots.unpaired(model, job.manifest.recipe.format):
+        return "This engine was built so that TensorRT-LLM drops the adapter of its gate and up projections."
+    return known_fault(slots.roles, model, backend, find_install(job.options))
+
+
 class TensorRtLlmRunner(Runner):
     def __init__(self, job: OpenJob[Options], worker: Worker) -> None:
         manifest, options, limits = job.manifest, job.options, job.manifest.limits
@@ -75,6 +85,10 @@ class TensorRtLlmRunner(Runner):
         )
         self.worker, self._scores, self._hidden = worker, options.context_logits, describe(manifest.model_config).hidden
         backend, ranks = manifest.details["backend"], options.world_size
+        self._adapter_fault = _adapter_fault(job)
+        self._staged = backend == "tensorrt" and options.pipeline_parallel > 1
+        # The pytorch backend lists an adapter once for each request, and its kernel wants one for each beam.
+        self.adapter_beams = backend == "tensorrt"
         model, adapters = str((job.folder / backend).resolve()), _adapter_folders(job, worker.folder)
         settings: dict[str, Any]
         if backend == "tensorrt":
@@ -86,7 +100,7 @@ class TensorRtLlmRunner(Runner):
             }
             settings = {"world_size": ranks, "arguments": arguments}
         else:
-            arguments = yaml.safe_load((job.folder / SERVE_CONFIG).read_text())
+            arguments = yaml.safe_load((job.folder / SERVE_CONFIG).read_bytes())
             if adapters:
                 arguments["lora_config"] |= {"max_loras": len(adapters), "max_cpu_loras": len(adapters)}
             settings = {"model": model, "adapters": adapters, "arguments": arguments}
@@ -104,6 +118,8 @@ class TensorRtLlmRunner(Runner):
 
     def check_prompt(self, prompt: Prompt, label: str, new_tokens: int = 0) -> None:
         super().check_prompt(prompt, label, new_tokens)
+        if prompt.adapter != BASE and self._adapter_fault:
+            raise UnsupportedError(self._adapter_fault, "Rebuild it with `dvc repro`, or with lora.mode=merged.")
         if prompt.virtual is None:
             return
         if prompt.virtual.shape[1:] != (self._hidden,):
@@ -127,6 +143,11 @@ class TensorRtLlmRunner(Runner):
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None) -> list[Completion]:
         if on_tokens and sampling.keep_logits:
             raise UnsupportedError("TensorRT-LLM cannot combine streaming with logits output.", "Ask for one of them.")
+        if sampling.keep_logits and self._staged:
+            raise UnsupportedError(
+                "The tensorrt backend waits for ever for logits when engine.pipeline_parallel is above 1.",
+                "Use engine.tensor_parallel, or engine.backend=pytorch.",
+            )
         tails, told = self._tails(sampling), [0] * len(prompts)
 
         def report(answers: list[list[int]]) -> None:
@@ -139,7 +160,9 @@ class TensorRtLlmRunner(Runner):
         completions = []
         for row, beams in enumerate(result["answers"]):
             answers = [self._finish(beam, sampling) for beam in beams]
-            logits = self._logits(result["logits"][row], len(answers[0])) if sampling.keep_logits else None
+            logits = None
+            if sampling.keep_logits:
+                logits = require_finite(np.array(self._logits(result["logits"][row], len(answers[0]))))
             completions.append(Completion(answers, logits))
         return completions
 
@@ -204,14 +227,16 @@ class TensorRtLlmRunner(Runner):
         return result
 
     def _logits(self, name: str, rows: int) -> np.ndarray:
-        """Tensor parallelism pads the vocabulary, and a batch pads the steps."""
-        logits = np.load(self.worker.folder / name)
+        """A memory map, without the padding that tensor parallelism gives the vocabulary and a batch the steps."""
+        logits = np.load(self.worker.folder / name, mmap_mode="c")
+        # The map keeps its content, and the next request gets a file of its own.
+        (self.worker.folder / name).unlink()
         if logits.ndim != 2 or len(logits) < rows or logits.shape[1] < self.vocab_size:
             raise ArtifactError(
                 f"TensorRT-LLM returned logits of shape {logits.shape}, not ({rows}, {self.vocab_size}).",
                 f"Use the version that `{INSTALL}` installs.",
             )
-        return require_finite(np.ascontiguousarray(logits[:rows, : self.vocab_size]))
+        return logits[:rows, : self.vocab_size]
 
     def _finish(self, beam: list[int], sampling: Sampling) -> list[int]:
         tails = self._tails(sampling)

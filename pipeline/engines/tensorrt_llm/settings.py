@@ -10,6 +10,7 @@ Backend = Literal["tensorrt", "pytorch"]
 Command = Annotated[tuple[Text, ...], MinLen(1)]
 Plugin = Dtype | Literal["auto", "disable"]
 LAYOUT = "tensorrt_llm"
+SERVE_CONFIG = "serve.yaml"
 
 
 class Options(EngineOptions):

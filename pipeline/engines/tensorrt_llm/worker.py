@@ -6,6 +6,7 @@ If stdin closes, the parent is gone, and the worker kills itself and its childre
 """
 
 import contextlib
+import importlib
 import importlib.metadata
 import json
 import os
@@ -24,6 +25,7 @@ PROTOCOL = 1
 MARK = "@enginesmith "
 _DISTRIBUTIONS = ("tensorrt_llm", "tensorrt", "torch", "transformers", "nvidia-modelopt")
 _OFFLINE = ("DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE", "TRTLLM_NO_USAGE_STATS")
+_ROWS = 256
 
 Json = dict[str, Any]
 Report = Callable[[list[list[int]]], None]
@@ -47,10 +49,21 @@ def _gpu_handles() -> list[Any]:
     ]
 
 
-def _used_mb(gpus: int) -> float:
+def _memory(handle: Any) -> tuple[int, int]:
+    """Used and total bytes. NVML reports none for a GPU that shares the host's memory, as in a DGX Spark."""
     import pynvml as nvml
 
-    return sum(nvml.nvmlDeviceGetMemoryInfo(handle).used for handle in _gpu_handles()[:gpus]) / 2**20
+    try:
+        info = nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError:
+        import psutil
+
+        info = psutil.virtual_memory()
+    return info.used, info.total
+
+
+def _used_mb(gpus: int) -> float:
+    return sum(_memory(handle)[0] for handle in _gpu_handles()[:gpus]) / 1e6
 
 
 def probe(programs: list[str]) -> Json:
@@ -64,9 +77,15 @@ def probe(programs: list[str]) -> Json:
 
         for handle in _gpu_handles():
             major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+            memory = _memory(handle)[1] >> 20
             gpus.append({"name": nvml.nvmlDeviceGetName(handle), "sm": major * 10 + minor, "memory_mb": memory})
-    return {"versions": versions, "gpus": gpus, "programs": [name for name in programs if shutil.which(name)]}
+    paths = {name: shutil.which(name) for name in programs}
+    return {"versions": versions, "gpus": gpus, "programs": {name: path for name, path in paths.items() if path}}
+
+
+def load() -> None:
+    """Loads its native libraries too, and so shows what they lack."""
+    importlib.import_module("tensorrt_llm")
 
 
 def convert(loader: str, model: str, output: str, dtype: str, algorithm: str | None, sizes: Json, more: Json) -> None:
@@ -90,15 +109,33 @@ def quantize(**arguments: Any) -> None:
 
 
 def build(flags: list[str]) -> None:
-    if status := subprocess.call(["trtllm-build", *flags]):
+    program(["trtllm-build", *flags])
+
+
+def program(command: list[str], folder: str = ".") -> None:
+    """Runs a command of this environment in `folder`. `python` means this interpreter."""
+    name, *arguments = command
+    if status := subprocess.call([sys.executable if name == "python" else name, *arguments], cwd=folder):
         raise SystemExit(status if status > 0 else 128 - status)
 
 
 def _save(name: str, logits: Any) -> str:
+    """In slices, so that the host never holds a second copy of a long text's logits."""
     import numpy as np
 
-    np.save(f"{name}.npy", logits.float().cpu().numpy())
+    stored = np.lib.format.open_memmap(f"{name}.npy", "w+", np.float32, tuple(logits.shape))
+    for start in range(0, len(logits), _ROWS):
+        stored[start : start + _ROWS] = logits[start : start + _ROWS].float().cpu().numpy()
+    stored.flush()
     return f"{name}.npy"
+
+
+def _lora_config(**settings: Any) -> Any:
+    try:
+        from tensorrt_llm._torch.peft.lora.config import LoraConfig
+    except ModuleNotFoundError:  # it moved there late in 1.3
+        from tensorrt_llm.lora_helper import LoraConfig
+    return LoraConfig(**settings)
 
 
 class TensorRt:
@@ -178,7 +215,6 @@ class PyTorch:
         from tensorrt_llm import LLM
         from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig
         from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
-        from tensorrt_llm.lora_helper import LoraConfig
 
         if width == self.width:
             return
@@ -187,7 +223,7 @@ class PyTorch:
         # Reused blocks are not computed again, so their context logits would be missing.
         cache = arguments["kv_cache_config"] | {"enable_block_reuse": False, "max_tokens": self.cache_tokens * width}
         arguments["kv_cache_config"] = KvCacheConfig(**cache)
-        for name, kind in (("lora_config", LoraConfig), ("cuda_graph_config", CudaGraphConfig)):
+        for name, kind in (("lora_config", _lora_config), ("cuda_graph_config", CudaGraphConfig)):
             if arguments.get(name) is not None:
                 arguments[name] = kind(**arguments[name])
         # While there was a choice, the default sampler ignored seeds, penalties and bad words.
@@ -305,7 +341,7 @@ def main() -> None:
     # The neighbours of this file would shadow packages such as `build`.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(script)]
     os.chdir(sys.argv[1])
-    job = json.loads(Path("job.json").read_text())
+    job = json.loads(Path("job.json").read_bytes())
     os.environ.update(dict.fromkeys(_OFFLINE, "1") | job["environment"])
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     for cache in ("HF_DATASETS_CACHE", "HF_MODULES_CACHE"):
@@ -321,7 +357,7 @@ def main() -> None:
         if job["task"] == "run":
             serve(channel, **job["arguments"])
         else:
-            tasks: Json = {"probe": probe, "convert": convert, "quantize": quantize, "build": build}
+            tasks: Json = {task.__name__: task for task in (probe, load, convert, quantize, build, program)}
             channel.send(result=tasks[job["task"]](**job["arguments"]))
             channel.requests.get()
     except SystemExit as stop:

@@ -34,5 +34,7 @@ def nvmlDeviceGetCudaComputeCapability(handle):
 
 
 def nvmlDeviceGetMemoryInfo(handle):
+    if os.environ.get("STANDIN_MEMORY") == "unified":  # as on a DGX Spark
+        raise NVMLError("Not Supported")
     with open("/proc/self/statm") as pages:
         return SimpleNamespace(total=80 << 30, used=int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE"))

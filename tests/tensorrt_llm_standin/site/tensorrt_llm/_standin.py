@@ -17,12 +17,6 @@ from pipeline.models.loading import built_in_config, load_model
 CONTRACT = json.loads((Path(__file__).parents[2] / "contract.json").read_text())
 VERSION = importlib.metadata.version("tensorrt_llm")
 RELEASE = tuple(map(int, VERSION.split(".")[:2]))
-_SHARED = {"o_proj": "attn_dense", "down_proj": "mlp_4h_to_h"}
-MODULES = {
-    "default": _SHARED
-    | {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "gate_proj": "mlp_h_to_4h", "up_proj": "mlp_gate"},
-    "phi3": _SHARED | {"qkv_proj": "attn_qkv", "gate_up_proj": "mlp_h_to_4h"},
-}
 
 
 def require(condition, complaint):
@@ -95,11 +89,17 @@ def round_weights(model, algorithm):
             weight.copy_(scale * (scaled.to(torch.float8_e4m3fn).float() if algorithm == "FP8" else scaled.round()))
 
 
-def save_rank(model, folder, dtype, mapping, quantization, save_config):
+def save_rank(model, folder, dtype, mapping, quantization, save_config, scaled=lambda name: False):
     """Each rank gets some of the tensors, so that an engine needs every rank's file."""
     require(mapping.world_size == mapping.tp_size * mapping.pp_size, "world_size must be tp_size * pp_size")
     share = list(model.state_dict().items())[mapping.rank :: mapping.world_size]
     tensors = {name: tensor.to(getattr(torch, dtype), copy=True) for name, tensor in share}
+    # The names that modelopt/torch/export/model_config_utils.py gives to scales.
+    for name, tensor in share:
+        if tensor.dim() == 2 and re.search(r"\.\d+\.", name) and scaled(name):
+            tensors[f"{name}s_scaling_factor"] = torch.ones(1)
+    if quantization["kv_cache_quant_algo"]:
+        tensors["transformer.layers.0.attention.kv_cache_scaling_factor"] = torch.ones(1)
     save_file(tensors, Path(folder) / f"rank{mapping.rank}.safetensors")
     config = {
         "architecture": type(model).__name__,
@@ -115,24 +115,9 @@ def save_rank(model, folder, dtype, mapping, quantization, save_config):
 def load_ranks(folder, config):
     model = transformers.AutoModelForCausalLM.from_config(built_in_config(config["transformers"]), dtype=torch.float32)
     files = (load_file(folder / f"rank{rank}.engine") for rank in range(config["mapping"]["world_size"]))
-    model.load_state_dict({name: tensor for file in files for name, tensor in file.items()})
+    tensors = {name: tensor for file in files for name, tensor in file.items() if "scaling_factor" not in name}
+    model.load_state_dict(tensors)
     return model.eval()
-
-
-def read_lora(folder, names, targets, max_rank, gate_first):
-    """As the real loader: one alpha for all modules, none outside `targets`, and zeros for a missing q, k or v."""
-    alpha = json.loads(Path(folder, "adapter_config.json").read_text())["lora_alpha"]
-    tensors, updates = load_file(Path(folder, "adapter_model.safetensors")), {}
-    parts = {"attn_q", "attn_k", "attn_v"}
-    require(len(parts & set(targets)) in (0, 3), "the zeros for k and v have the wrong height under grouped attention")
-    for key, a in tensors.items():
-        module = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-        if key.endswith("lora_A.weight") and names[module.rpartition(".")[2]] in targets:
-            require(len(a) <= max_rank, "the adapter's rank is above max_lora_rank")
-            b = tensors[key.replace("lora_A", "lora_B")]
-            b = b if gate_first or "gate_up" not in module else b.roll(len(b) // 2, 0)
-            updates[module] = b @ a * alpha / len(a)
-    return updates
 
 
 @torch.no_grad()

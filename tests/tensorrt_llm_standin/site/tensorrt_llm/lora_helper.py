@@ -1,3 +1,7 @@
-from tensorrt_llm._standin import record_type
+from tensorrt_llm._lora import LoraConfig
+from tensorrt_llm._standin import RELEASE
 
-LoraConfig = record_type("LoraConfig", max_lora_rank=64, swap_gate_up_proj_lora_b_weight=True)
+__all__ = ["LoraConfig"]
+# Late in 1.3 this became a shim for _torch/peft/lora/config.py. When it goes is not known, so the worst is assumed.
+if RELEASE >= (1, 4):
+    raise ModuleNotFoundError(f"No module named {__name__!r}")

@@ -1,4 +1,5 @@
 import json
+import os
 from enum import StrEnum
 from pathlib import Path
 
@@ -23,6 +24,9 @@ def quantize_and_export(**given):
     algorithm, cache = (_UNCALIBRATED | _CALIBRATED)[given["qformat"]], given["kv_cache_dtype"]
     require(cache in (None, "fp8", "int8") and given["awq_block_size"] in (64, 128), "no kernel takes this")
     model = load_source(given["model_dir"])
+    # tests/integration/defs/examples/test_phi.py hides all GPUs but one for this reason.
+    spread = given.get("device_map", "auto") == "auto" and int(os.environ.get("STANDIN_GPUS", 2)) > 1
+    require(not (spread and model.config.model_type == "phi3"), "ModelOpt can't convert Phi-3 on multi GPUs")
     tokenizer = AutoTokenizer.from_pretrained(given["model_dir"], trust_remote_code=False)
     require(tokenizer.pad_token or tokenizer.eos_token, "Pad token cannot be set")
     if given["qformat"] in _CALIBRATED or cache:
@@ -36,6 +40,17 @@ def quantize_and_export(**given):
         "tp_size": given["tp_size"],
         "pp_size": given["pp_size"],
     }
-    quantization = {"quant_algo": algorithm, "kv_cache_quant_algo": cache and cache.upper()}
+    # modelopt/torch/quantization/conversion.py passes over a module that it does not know, and says nothing.
+    overlooked = os.environ.get("STANDIN_OVERLOOKS", "nothing")
+    quantization = {
+        "quant_algo": None if overlooked == "everything" else algorithm,
+        "kv_cache_quant_algo": cache.upper() if cache and overlooked != "attention" else None,
+        "group_size": 128 if overlooked == "group_size" else given["awq_block_size"],
+    }
+
+    def scaled(name):
+        return given["qformat"] in _CALIBRATED and overlooked not in name
+
     for rank in range(sizes["world_size"]):
-        save_rank(model, given["output_dir"], given["dtype"], Mapping(rank=rank, **sizes), quantization, rank == 0)
+        mapping = Mapping(rank=rank, **sizes)
+        save_rank(model, given["output_dir"], given["dtype"], mapping, quantization, rank == 0, scaled)

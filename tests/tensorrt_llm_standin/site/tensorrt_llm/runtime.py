@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import pad
 
 from tensorrt_llm import mpi_rank, mpi_world_size
-from tensorrt_llm._standin import MODULES, RELEASE, VERSION, checked, decode, load_ranks, read_lora, require
+from tensorrt_llm._lora import engine_updates, read_adapter
+from tensorrt_llm._standin import RELEASE, VERSION, checked, decode, load_ranks, require
 
 require(RELEASE < (1, 3), "ModelRunnerCpp was removed in 1.3")
 _VOCAB_PADDING = 8  # as under tensor parallelism
@@ -46,12 +47,16 @@ class ModelRunnerCpp:
         require(packed and self.built.get("gpt_attention_plugin") != "disable", "requires packed input and paged cache")
         self.model = load_ranks(Path(engine_dir), config["pretrained_config"])
         require(bool(given.get("lora_dir")) == ("lora_plugin" in self.built), "LoRA weights and plugin go together")
-        names = MODULES["phi3" if self.model.config.model_type == "phi3" else "default"]
-        self.adapters = {"-1": None} | {
-            str(uid): read_lora(folder, names, self.built["lora_target_modules"], self.built["max_lora_rank"], True)
-            for uid, folder in enumerate(given.get("lora_dir") or ())
-        }
+        self.checkpoint = config["pretrained_config"]
+        folders = given.get("lora_dir") or ()
+        self.adapters = {"-1": None} | {str(uid): self.read_adapter(folder) for uid, folder in enumerate(folders)}
         return self
+
+    def read_adapter(self, folder):
+        """runtime/model_runner_cpp.py takes the table of module names from the engine's config.json."""
+        table, targets = self.built["lora_config"]["trtllm_modules_to_hf_modules"], self.built["lora_target_modules"]
+        weights = read_adapter(folder, table, targets, self.built["max_lora_rank"], swap=True)
+        return engine_updates(self.model, weights, targets, self.checkpoint["quantization"]["quant_algo"])
 
     def generate(self, batch_input_ids, **given):
         checked("ModelRunnerCpp.generate", given | {"batch_input_ids": batch_input_ids})
@@ -82,6 +87,10 @@ class ModelRunnerCpp:
             return map(filled, range(1, steps + 1))
         if not given.get("return_dict"):
             return filled(steps)
+        logits = built.get("gather_context_logits") or given.get("output_generation_logits")
+        if logits and self.checkpoint["mapping"]["pp_size"] > 1:
+            # runtime/model_runner.py: `_prepare_outputs` waits for logits that the last stage never sends.
+            time.sleep(600)
         found = {"output_ids": filled(steps)}
         if given.get("output_sequence_lengths"):
             found["sequence_lengths"] = torch.tensor([[len(beam) for beam in row] for row in rows], dtype=torch.int32)

@@ -3,10 +3,13 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.loading import load_model
 from pipeline.models.simulation import simulate
-from tensorrt_llm._standin import RELEASE, checked, decode, inspect_model, read_lora, record_type, require
+from tensorrt_llm._lora import pytorch_updates, read_adapter
+from tensorrt_llm._standin import RELEASE, checked, decode, inspect_model, record_type, require
 
 KvCacheConfig = record_type("KvCacheConfig", enable_block_reuse=True)
 CudaGraphConfig = record_type("CudaGraphConfig")
@@ -31,6 +34,10 @@ class LLM:
             algorithm = json.loads(quantization.read_text())["quantization"]["quant_algo"]
             require(algorithm in _ALGORITHMS, f"unsupported quant_algo {algorithm}")
             self.model = simulate(Checkpoint(folder))
+            # _torch/modules/linear.py keeps stored scales for an NVFP4 cache. An FP8 cache has a scale of 1.
+            for module in self.model.modules():
+                if hasattr(module, "kv_scales"):
+                    module.kv_scales = [torch.ones(()), torch.ones(())]
         else:
             self.model = load_model(folder, "float32")
 
@@ -51,6 +58,9 @@ class LLM:
             settings |= dict.fromkeys(("bad_words", "repetition_penalty", "seed"))
         settings["max_new_tokens"] = min(params.max_tokens, self.given["max_seq_len"] - len(inputs))
         lora = self._lora(given.get("lora_request"))
+        # _torch/pyexecutor/model_engine.py lists an adapter for each request, not for each beam, and
+        # cpp/tensorrt_llm/thop/loraOp.cpp checks that count against the tokens.
+        require(lora is None or width == 1, "LoraParams and input dims don't match")
         answers, context, logits = decode(self.model, inputs, settings | {"num_beams": width}, lora)
         if not settings.get("include_stop_str_in_output"):
             stops = settings["stop_words"] or ()
@@ -66,10 +76,9 @@ class LLM:
             return None
         config = self.given["lora_config"]
         require(self.given.get("cuda_graph_config", True) is None, "LoRA is not supported with CUDA graphs")
-        names = {module: name for name, module in config.trtllm_modules_to_hf_modules.items()}
-        require(names.get("gate_up_proj", "mlp_gate_up") == "mlp_gate_up", "mlp_h_to_4h is the gate alone")
-        swapped = config.swap_gate_up_proj_lora_b_weight
-        return read_lora(request.lora_path, names, config.lora_target_modules, config.max_lora_rank, not swapped)
+        table, swap = config.trtllm_modules_to_hf_modules, config.swap_gate_up_proj_lora_b_weight
+        weights = read_adapter(request.lora_path, table, config.lora_target_modules, config.max_lora_rank, swap)
+        return pytorch_updates(self.model, weights)
 
 
 class RequestOutput:
