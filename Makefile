@@ -43,13 +43,14 @@ $(BIN)/python:
 
 # TensorRT-LLM has its own environment; see docs/tensorrt-llm.md. It has wheels for Python 3.10 and 3.12.
 TENSORRT_LLM_PYTHON ?= python3.12
-.PHONY: tensorrt-llm test-tensorrt-llm
+.PHONY: tensorrt-llm check-tensorrt-llm-pins test-tensorrt-llm
 
-tensorrt-llm:
-	@command -v mpirun > /dev/null || { echo "TensorRT-LLM needs Open MPI: apt-get install openmpi-bin libopenmpi-dev"; exit 1; }
-	$(TENSORRT_LLM_PYTHON) -m venv .venv-tensorrt-llm
-	.venv-tensorrt-llm/bin/python -m pip install -r requirements-tensorrt-llm.txt
-	TRTLLM_NO_USAGE_STATS=1 .venv-tensorrt-llm/bin/python -c 'import tensorrt_llm'
+tensorrt-llm: $(RUNTIME)
+	$(BIN)/python -m pipeline tensorrt-llm install --python $(TENSORRT_LLM_PYTHON)
+
+# Needs no GPU, but downloads about 4 GB. PINS_ENVIRONMENT names a folder that keeps the install for the next run.
+check-tensorrt-llm-pins: $(RUNTIME)
+	$(BIN)/python -m pipeline tensorrt-llm check-pins --python $(TENSORRT_LLM_PYTHON) $(PINS_ENVIRONMENT:%=--environment %)
 
 # The contract suite on the real install. Its attention kernels need wider heads than the tiny models have.
 test-tensorrt-llm: $(DEVELOPMENT)

@@ -22,6 +22,7 @@ COMMANDS = {
     "compare": "rank experiments by quality, speed and size",
     "sweep": "run many experiments on Ray",
     "export": "write a folder to deploy",
+    "tensorrt-llm": "install TensorRT-LLM, or confirm that it works on this GPU",
     "stage": "run one stage of the pipeline (dvc.yaml calls this)",
 }
 
@@ -37,9 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
-        subparser = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", allow_abbrev=False)
+        subparser = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+        )
         if argv[:1] == [name]:
-            module = importlib.import_module(f"pipeline.cli.{name}")
+            module = importlib.import_module(f"pipeline.cli.{name.replace('-', '_')}")
             module.add_arguments(subparser)
     arguments = parser.parse_args(argv)
     try:

@@ -1,0 +1,1 @@
+"""Installs TensorRT-LLM, and checks an install. No stage runs any of this."""
