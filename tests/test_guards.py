@@ -1,11 +1,14 @@
 """Nothing is cached under a key that it does not belong to, and no source is left for DVC to delete."""
 
+import fcntl
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from pipeline.cli.main import main
 from pipeline.errors import EnginesmithError
@@ -14,6 +17,7 @@ from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.stages import configure
 from pipeline.stages.guards import guarded
 from pipeline.stages.rollback import provisional
+from pipeline.stages.workspace import OUTPUTS
 from tests import tiny
 from tests.project import ROOT, SMALL, Project
 
@@ -172,6 +176,13 @@ def test_a_source_in_or_behind_an_output_is_refused(here, key, value):
         configure.run()
 
 
+def test_the_table_of_outputs_is_that_of_dvc_yaml():
+    stages = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
+    for name in stages.keys() - {"configure"}:
+        entries = [entry for kind in ("outs", "metrics", "plots") for entry in stages[name].get(kind, ())]
+        assert {Path(*entry if isinstance(entry, dict) else [entry]) for entry in entries} == set(OUTPUTS.get(name, ()))
+
+
 def test_links_between_sources_and_outputs_are_refused_either_way(here):
     def refused():
         with pytest.raises(EnginesmithError, match="DVC deletes") as caught:
@@ -239,6 +250,17 @@ def test_a_refused_experiment_leaves_no_trace(project):
     assert project.run("git", "diff", "HEAD", "--name-only").output == ""
     result = project.repro()
     assert result.ran == set() and "Overrides" not in result.output
+
+
+def test_an_experiment_that_is_turned_away_harms_neither_the_run_nor_the_settings(project):
+    with (project.root / "artifacts/.work/lock").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        first = project.start(sys.executable, "-m", "dvc", "repro")
+        assert any("Waiting for a stage" in line for line in iter(first.stdout.readline, ""))
+        assert "busy" in project.dvc("exp", "run", "-S", "gate.max_engine_kl=null", ok=False).output
+    output = first.communicate()[0]
+    assert "never started" in output and "verdict passed" in output
+    assert project.run("git", "diff", "HEAD", "--name-only").output == ""
 
 
 @pytest.mark.parametrize("ending", ["failed", "killed", "killed twice", "recorded", "finished"])

@@ -15,6 +15,7 @@ from pipeline.errors import ArtifactError, InputError
 from pipeline.files import folder_files, read_json, sha256, write_json
 from pipeline.memo import remembered
 from pipeline.sources.locations import as_written, lengths_file, locate
+from pipeline.sources.repository import needed_local_files
 
 FORMAT_VERSION = 1
 EVERY_FILE = "*"
@@ -108,9 +109,6 @@ def _read_by(entries: dict[str, dict[str, Any]], stage: str | None) -> list[tupl
 def _members(folder: Path, kind: str) -> Collection[Path]:
     if kind == EVERY_FILE:
         return folder_files(folder).values()
-    # Imported here because it brings pydantic, which the gate of a run on hub weights can do without.
-    from pipeline.sources.repository import needed_local_files
-
     try:
         return [folder / name for name in needed_local_files(folder, kind)]
     except InputError:

@@ -5,11 +5,13 @@ import zipfile
 from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import InputError
 from pipeline.files import read_json
-from pipeline.manifest import Origin
+
+if TYPE_CHECKING:
+    from pipeline.manifest import Origin
 
 ORIGIN_FILE = "origin.json"
 _SUPPORT = (
@@ -77,8 +79,11 @@ def local_weight_files(folder: Path, stem: str = "model") -> list[str]:
     return _checked(folder, weight_files(_names(folder), lambda name: read_json(folder / name), str(folder), stem))
 
 
-def read_origin(folder: Path) -> Origin:
+def read_origin(folder: Path) -> "Origin":
     """What `download` recorded, or else just the folder's name."""
+    # The gate of every run lists a local model's files, and has no other use for pydantic.
+    from pipeline.manifest import Origin
+
     path = folder / ORIGIN_FILE
     return Origin.parse(read_json(path)) if path.exists() else Origin(source=folder.name)
 

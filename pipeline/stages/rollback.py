@@ -1,4 +1,4 @@
-"""Takes back the overrides of an experiment in the workspace that was refused, failed or was killed.
+"""Takes back the overrides of an experiment in the workspace that was refused, failed, was killed or never started.
 
 DVC writes them to `params.yaml` before the first stage, and leaves them there whatever happens.
 """
@@ -20,12 +20,19 @@ from pipeline.stages.workspace import CONF, OVERRIDES, PARAMS, SPECS, WORK
 _SAVED = WORK / "before-experiment"
 _SAVED_SPECS = _SAVED / "specs"
 _EXPERIMENT = _SAVED / "experiment.json"
+_LAST_SEEN = WORK / "experiments-seen"  # only its mtime counts
+_LAUNCHED = Path(".dvc/tmp/exps/run")  # DVC's notes of each experiment, by the commit that holds its first state
 
 
 @contextmanager
 def provisional(stage: str) -> Iterator[None]:
     """Around every stage. The specs are saved when an experiment starts, and forgotten when it reaches its end."""
     name = os.environ.get("DVC_EXP_NAME") if home_root().resolve() == Path.cwd() else None
+    if stage in ("configure", "gate"):
+        if "DVC_EXP_NAME" not in os.environ:
+            _take_back_unstarted()
+        _LAST_SEEN.parent.mkdir(parents=True, exist_ok=True)
+        _LAST_SEEN.touch()
     if stage == "configure":
         _start_run(name)
     try:
@@ -39,6 +46,21 @@ def provisional(stage: str) -> Iterator[None]:
         raise
     if stage == "gate":
         shutil.rmtree(_SAVED, ignore_errors=True)
+
+
+def _take_back_unstarted() -> None:
+    """An experiment that DVC turned away as busy ran no stage, and its `params.yaml` would pass for the user's edit."""
+    known = params_digest(OVERRIDES, PARAMS)
+    if not (known and _LAST_SEEN.exists() and PARAMS.exists()) or sha256(PARAMS).startswith(known):
+        return
+    for note in _LAUNCHED.glob("*/*.run"):
+        with suppress(OSError, InputError):
+            launched = read_json(note)
+            unseen = launched.get("location") == "workspace" and note.stat().st_mtime > _LAST_SEEN.stat().st_mtime
+            if unseen and git(Path.cwd(), "cat-file", "blob", f"{note.stem}:./{PARAMS}") == PARAMS.read_bytes():
+                write_text(PARAMS, stored_params_text(CONF, OVERRIDES))
+                log.info("The experiment %s never started, so its overrides are taken back.", launched.get("name"))
+                return
 
 
 def _start_run(name: str | None) -> None:
