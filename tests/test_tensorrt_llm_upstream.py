@@ -57,12 +57,16 @@ def test_an_earlier_engine_that_would_drop_its_adapter_opens_and_refuses_only_th
             runner.score(ADAPTED)
 
 
-def test_pytorch_refuses_beams_under_an_adapter_and_goes_on(zoo):
+def test_pytorch_refuses_beams_under_an_adapter_and_scores_between_searches_without_loading(zoo, calls):
     adapter, search = zoo.adapter(zoo.model()), replace(GREEDY, num_beams=2)
     with open_engine(build(zoo, "pytorch", adapters=(adapter,))) as runner:
         with pytest.raises(UnsupportedError, match="beam search with an adapter"):
             runner.generate([ADAPTED], search)
         assert beams(runner, [TEXT], search) == beams(zoo.original(zoo.model()), [TEXT], search)
+        loads = len(calls("LLM"))
+        np.testing.assert_allclose(runner.score(TEXT), zoo.original(zoo.model()).score(TEXT), atol=2e-3)
+        assert len(calls("LLM")) == loads
+        assert kl(zoo.original(zoo.model(), [adapter]).score(ADAPTED), runner.score(ADAPTED)) < 1e-6
 
 
 @pytest.mark.parametrize(

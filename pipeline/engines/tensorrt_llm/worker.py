@@ -242,6 +242,11 @@ class PyTorch:
         from tensorrt_llm.executor.request import LoRARequest
 
         beams, uid = request["beams"], row["adapter"]
+        settings = request["sampling"]
+        if request["logits"] == "context" and uid < 0 and self.width > 1:
+            # A prompt's logits are the same under any width, and loading again takes far longer than scoring.
+            beams = self.width
+            settings = {key: value for key, value in settings.items() if key != "top_k"}
         self._load(beams)
         sampling = SamplingParams(
             max_tokens=request["max_new_tokens"],
@@ -254,7 +259,7 @@ class PyTorch:
             return_generation_logits=request["logits"] == "generation",
             stop=[str(word) for word in row["stop_words"]] or None,
             bad=[str(word) for word in row["bad_words"]] or None,
-            **request["sampling"],
+            **settings,
         )
         # The public fields take single tokens, or text. These hold the text's tokens; if they are renamed, it raises.
         sampling._stop_word_ids, sampling._bad_word_ids = row["stop_words"] or None, row["bad_words"] or None
