@@ -244,12 +244,14 @@ def test_damage_through_a_hard_link_is_mended_by_dvc_repro(built_project, tmp_pa
     assert project.hashes("model", "engine", "golden", "report", "metrics") == sound
 
 
-def test_a_refused_experiment_leaves_no_trace(project):
+def test_an_experiment_that_is_refused_early_or_late_leaves_no_trace(project):
     output = project.dvc("exp", "run", "-S", "quantize=fp8", "-S", "gate.max_total_kl=null", ok=False).output
     assert "its overrides are taken back" in output
     assert project.run("git", "diff", "HEAD", "--name-only").output == ""
+    assert "taken back" in project.dvc("exp", "run", "-S", "evaluate.size=9999", ok=False).output  # too little text
     result = project.repro()
     assert result.ran == set() and "Overrides" not in result.output
+    assert project.run("git", "status", "--porcelain").output == ""
 
 
 def test_an_experiment_that_is_turned_away_harms_neither_the_run_nor_the_settings(project):

@@ -12,10 +12,11 @@ from pathlib import Path
 from pipeline.console import log
 from pipeline.errors import EnginesmithError, InputError
 from pipeline.experiments.git import git
+from pipeline.experiments.lockfile import LOCK
 from pipeline.files import folder_files, read_json, sha256, staged, write_json, write_text
 from pipeline.planning.params import params_digest, stored_params_text
 from pipeline.sources.locations import home_root
-from pipeline.stages.workspace import CONF, OVERRIDES, PARAMS, SPECS, WORK
+from pipeline.stages.workspace import ARTIFACTS, CONF, OVERRIDES, PARAMS, SPECS, WORK
 
 _SAVED = WORK / "before-experiment"
 _SAVED_SPECS = _SAVED / "specs"
@@ -107,3 +108,6 @@ def _restore() -> None:
     for name, path in saved.items():
         write_text(SPECS / name, path.read_text("utf-8", "replace"))
     shutil.rmtree(_SAVED)
+    # DVC stages each step's files, and its next experiment fails on a file that is both staged and modified.
+    with suppress(InputError):
+        git(Path.cwd(), "reset", "--quiet", "--", str(PARAMS), LOCK, str(ARTIFACTS))
