@@ -65,6 +65,7 @@ stages:
     cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage evaluate
     deps:
       - artifacts/specs/evaluate.json
+      - artifacts/model
       - artifacts/adapters
       - artifacts/checkpoint
       - artifacts/engine

@@ -63,6 +63,7 @@ evaluate:
   column: text
   size: 8
   length: 256
+  far_length: auto
 benchmark:
   batch_size: 1
   prompt_tokens: 128
@@ -74,4 +75,5 @@ gate:
   min_total_top1: auto
   max_engine_kl: auto
   min_speedup: null
+  require_approved: false
 recipe: none

@@ -69,6 +69,7 @@ evaluate:
   column: text
   size: 8 # windows
   length: 256 # tokens in each
+  far_length: auto # tokens in the one long window; auto is as many as the engine takes, and 0 is none
 
 benchmark:
   batch_size: 1
@@ -82,3 +83,4 @@ gate: # a number, null for no check, or auto for the measured default of the for
   min_total_top1: auto
   max_engine_kl: auto
   min_speedup: null # decode rate over that of transformers
+  require_approved: false # true fails a build to which no approved goldens apply

@@ -92,6 +92,13 @@ class CorpusSettings(Record):
     length: Annotated[int, Ge(2)]
 
 
+class EvaluateSettings(CorpusSettings):
+    far_length: Natural | Auto = "auto"
+
+    def corpus(self) -> CorpusSettings:
+        return CorpusSettings(source=self.source, column=self.column, size=self.size, length=self.length)
+
+
 class QuantizeSettings(Record):
     format: Format
     group_size: Count | Auto
@@ -173,6 +180,7 @@ class GateSettings(Record):
     min_total_top1: Share | Auto | None
     max_engine_kl: Positive | Auto | None
     min_speedup: Positive | None
+    require_approved: bool = False
 
 
 class Config(Record):
@@ -184,7 +192,7 @@ class Config(Record):
     lora: LoraSettings
     reference: ReferenceSettings
     golden: GoldenSection
-    evaluate: CorpusSettings
+    evaluate: EvaluateSettings
     benchmark: BenchmarkSettings
     gate: GateSettings
 
@@ -202,6 +210,10 @@ class Recipe(Record):
     def rounds(self) -> bool:
         """Whether anything at all is quantized."""
         return not self.format == self.head == self.kv_cache == "none"
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.format in ("int8_sq", "fp8", "w4a8_awq", "nvfp4") or self.kv_cache != "none"
 
     @property
     def calibrated(self) -> bool:

@@ -44,6 +44,10 @@ class Thresholds(Record):
     max_engine_kl: float | None
     min_speedup: float | None
     equal_tokens: bool  # the goldens must equal the reference's
+    # The checks of generation, adapters and far positions have limits that are multiples of these two.
+    engine_noise: float = 0.0
+    total_noise: float = 0.0
+    require_approved: bool = False
 
 
 class Spec(Record):
@@ -98,7 +102,13 @@ class GoldenSpec(Spec):
 
 
 class EvaluateSpec(Spec):
+    model: dict[str, str | None] | str  # its files or its commit: the dvc.yaml of format 1 does not list it as an input
+    tokenizer: TokenizerSettings
+    adapter_tokenizer: bool
     simulate: bool
+    reads_back: bool  # the engine's own file can be read
+    requantized: bool  # and it holds other weights than the checkpoint
+    far_length: int | None  # None: as far as the engine reaches
     dtype: str
     device: str
 
@@ -114,3 +124,4 @@ class ReportSpec(Spec):
     thresholds: Thresholds
     approved_folder: str  # where this target's approved goldens are, or would be
     approved_files: dict[str, str]  # name: SHA-256
+    warnings: tuple[str, ...] = ()  # of approved goldens that may have been meant for this target

@@ -9,10 +9,12 @@ import numpy as np
 
 from pipeline.errors import ArtifactError, InputError
 from pipeline.evaluation import dialogue
-from pipeline.evaluation.approval import read_versioned
-from pipeline.evaluation.goldens import FORMAT_VERSION, INDEX, Case, case_names, variant
+from pipeline.evaluation.approval import Approval, read_approval
+from pipeline.evaluation.goldens import INDEX, Batch, Case, case_names, read_batches, stored_sampling
 from pipeline.files import read_json
 from pipeline.runtime.runner import BASE, Sampling
+from pipeline.sources.prompts import TOKEN_SUFFIXES
+from pipeline.sources.text import JSON_SUFFIXES
 from pipeline.sources.tokens import read_array, read_token_rows, strip_fill
 
 
@@ -23,6 +25,8 @@ class Expected:
     sampling: Sampling
     adapter: int = BASE
     texts: Sequence[str] = ()  # the prompts as they were written, where that is known
+    inputs: Sequence[dict[str, Any]] = ()  # see `Batch.inputs`
+    answers: Sequence[Sequence[str]] = ()  # as they were decoded
     cut: bool = False  # an answer with no end token may have been cut short by the width of its array
 
 
@@ -61,16 +65,28 @@ def read_expectations(
 
 
 def _indexed(folder: Path) -> list[Expected]:
+    approval = read_approval(folder)
     return [
         Expected(
-            name=Path(variant(entry["adapter"]), entry["case"]).as_posix(),
-            case=Case.read(folder / variant(entry["adapter"]), entry["case"]),
-            sampling=_sampling(entry["sampling"]),
-            adapter=entry["adapter"],
-            texts=entry["prompts"],
+            name=batch.name,
+            case=batch.case,
+            sampling=batch.sampling,
+            adapter=batch.adapter,
+            texts=batch.prompts,
+            inputs=batch.inputs or _inputs_of_version_1(batch, approval),
+            answers=batch.answers,
         )
-        for entry in read_versioned(folder / INDEX, FORMAT_VERSION)["cases"]
+        for batch in read_batches(folder)
     ]
+
+
+def _inputs_of_version_1(batch: Batch, approval: Approval | None) -> list[dict[str, Any]]:
+    """It keeps a prompt that was a text as that text, and any other as its decoded ids, without saying which."""
+    if approval is None or Path(approval.settings["prompts"]).suffix.lower() in TOKEN_SUFFIXES:
+        return []
+    doubtful = Path(approval.settings["prompts"]).suffix.lower() in JSON_SUFFIXES
+    chat = approval.settings["chat_template"]
+    return [{"text": text, "chat_template": chat, "or_decoded": doubtful} for text in batch.prompts]
 
 
 def _conversation(folder: Path) -> ExpectedConversation | None:
@@ -80,15 +96,10 @@ def _conversation(folder: Path) -> ExpectedConversation | None:
     return ExpectedConversation(
         questions=summary["questions"],
         case=Case.read(folder, case_names(folder)[0]),
-        sampling=_sampling(summary["sampling"]),
+        sampling=stored_sampling(summary["sampling"]),
         cache=summary["metrics"]["cache"],
         sinks=summary["metrics"]["sinks"],
     )
-
-
-def _sampling(stored: dict[str, Any]) -> Sampling:
-    words: dict[str, Any] = {key: tuple(map(tuple, stored[key])) for key in ("stop_words", "bad_words")}
-    return Sampling(**stored | words)
 
 
 def _bare(path: Path, end_ids: Sequence[int], fill: int | None, max_new_tokens: int | None) -> Expected:

@@ -1,6 +1,7 @@
 """How far the engine is from the original model, and how much of that is the quantization."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from pipeline.console import track
 from pipeline.evaluation.recording import Head
 from pipeline.evaluation.reference import states_file
-from pipeline.runtime.runner import Prompt, Runner
+from pipeline.runtime.runner import Prompt, Runner, decoded_tail
 
 PAIRS = {"total": ("original", "engine"), "quantization": ("original", "simulated"), "engine": ("simulated", "engine")}
 _CHUNK = 128  # positions whose logits are held at once
@@ -31,7 +32,23 @@ class Scores:
 
     kl: dict[str, np.ndarray]  # by pair, in nats
     agree: dict[str, np.ndarray]  # by pair
-    surprise: dict[str, np.ndarray]  # by model: the negative log-probability of the true next token
+    nll: dict[str, np.ndarray]  # by model: the negative log-probability of the true next token
+    # [vocab], with a simulation: its log-probability of each token less the engine's, summed over the positions.
+    token_errors: np.ndarray | None = None
+
+    @classmethod
+    def joined(cls, parts: Iterable["Scores"]) -> "Scores":
+        kept = []
+        errors = None
+        for part in parts:
+            if part.token_errors is not None:
+                errors = part.token_errors if errors is None else errors + part.token_errors
+            kept.append(replace(part, token_errors=None))
+
+        def field(name: str) -> dict[str, np.ndarray]:
+            return {key: np.concatenate([getattr(part, name)[key] for part in kept]) for key in getattr(kept[0], name)}
+
+        return cls(field("kl"), field("agree"), field("nll"), errors)
 
     def summary(self) -> dict[str, Any]:
         found = {pair: {"kl": kl.mean(), "top1": self.agree[pair].mean()} for pair, kl in self.kl.items()}
@@ -42,7 +59,7 @@ class Scores:
             "kl_low": max(total.mean() - reach, 0),
             "kl_high": total.mean() + reach,
             "kl_p99": np.quantile(total, 0.99),
-            **{f"perplexity_{name}": np.exp(min(self.surprise[name].mean(), 80)) for name in ("original", "engine")},
+            **{f"perplexity_{name}": np.exp(min(self.nll[name].mean(), 80)) for name in ("original", "engine")},
         }
         return {pair: {key: float(f"{value:.5g}") for key, value in values.items()} for pair, values in found.items()}
 
@@ -50,34 +67,55 @@ class Scores:
 @torch.no_grad()
 def score(runner: Runner, adapter: int, windows: np.ndarray, recorded: dict[str, Recorded]) -> Scores:
     """Teacher-forced over `windows`. `recorded` has `original`, and `simulated` if there is one."""
-    states = {name: np.load(states_file(model.folder, adapter), mmap_mode="r") for name, model in recorded.items()}
-    pairs = {pair: names for pair, names in PAIRS.items() if set(names) <= {"engine", *recorded}}
-    device = recorded["original"].head.tensors["weight"].device
-    kl: dict[str, list[torch.Tensor]] = {pair: [] for pair in pairs}
-    agree: dict[str, list[torch.Tensor]] = {pair: [] for pair in pairs}
-    surprise: dict[str, list[torch.Tensor]] = {"original": [], "engine": []}
-    for row in track(range(len(windows)), "Scoring"):
-        ids = windows[row].tolist()
-        engine = runner.score(Prompt(ids, adapter))
-        for start in range(0, len(ids) - 1, _CHUNK):
-            chunk = slice(start, min(start + _CHUNK, len(ids) - 1))
-            logits = {name: model.head.logits(states[name][row, chunk]) for name, model in recorded.items()}
-            logits["engine"] = torch.from_numpy(engine[chunk]).to(device)
-            logp = {name: values.log_softmax(-1) for name, values in logits.items()}
-            top = {name: values.max(-1).indices for name, values in logits.items()}
-            chances = {name: logp[name].exp() for name in recorded}
-            for pair, (truth, other) in pairs.items():
-                kl[pair].append((logp[truth] - logp[other]).mul_(chances[truth]).sum(-1))
-                agree[pair].append(top[truth] == top[other])
-            targets = torch.tensor(ids[1:][chunk], device=device)[:, None]
-            for name, values in surprise.items():
-                values.append(-logp[name].gather(1, targets)[:, 0])
+    files = {name: np.load(states_file(model.folder, adapter), mmap_mode="r") for name, model in recorded.items()}
+    heads = {name: model.head for name, model in recorded.items()}
 
-    def joined(parts: dict[str, list[torch.Tensor]]) -> dict[str, np.ndarray]:
+    def parts() -> Iterator[Scores]:
+        for row in track(range(len(windows)), "Scoring"):
+            states = {name: file[row] for name, file in files.items()}
+            yield from score_text(runner, Prompt(windows[row].tolist(), adapter), states, heads)
+
+    return Scores.joined(parts())
+
+
+@torch.no_grad()
+def score_text(
+    runner: Runner, prompt: Prompt, states: dict[str, np.ndarray], heads: dict[str, Head], decoded: int | None = None
+) -> Iterator[Scores]:
+    """A slice of positions at a time. `states` has each recorded model's [tokens, hidden] for this text."""
+    pairs = {pair: names for pair, names in PAIRS.items() if set(names) <= {"engine", *states}}
+    device = next(iter(heads.values())).tensors["weight"].device
+    targets = torch.tensor(prompt.ids[1:], device=device)
+    first = 0
+    for logits in runner.score_slices(prompt, decoded=decoded_tail(len(prompt.ids)) if decoded is None else decoded):
+        # The last position has no next token.
+        for engine in torch.from_numpy(logits[: len(targets) - first]).split(_CHUNK):
+            if not len(engine):
+                continue
+            chunk = slice(first, first + len(engine))
+            models = {name: heads[name].logits(hidden[chunk]) for name, hidden in states.items()}
+            yield _compare(models | {"engine": engine.to(device)}, pairs, targets[chunk])
+            first = chunk.stop
+
+
+def _compare(logits: dict[str, torch.Tensor], pairs: dict[str, tuple[str, str]], targets: torch.Tensor) -> Scores:
+    logp = {name: values.log_softmax(-1) for name, values in logits.items()}
+    top = {name: values.max(-1).indices for name, values in logits.items()}
+    probs = {name: logp[name].exp() for name in {truth for truth, _ in pairs.values()}}
+    kl = {}
+    token_errors = None
+    for pair, (truth, other) in pairs.items():
+        gap = logp[truth] - logp[other]
+        if pair == "engine":
+            token_errors = gap.sum(0).cpu().numpy()
         # Rounding can take a KL that is zero a little below it.
-        return {key: torch.cat(values).cpu().double().clamp(min=0).numpy() for key, values in parts.items()}
-
-    return Scores(joined(kl), joined(agree), joined(surprise))
+        kl[pair] = gap.mul_(probs[truth]).sum(-1).clamp(min=0).cpu().double().numpy()
+    return Scores(
+        kl=kl,
+        agree={pair: (top[truth] == top[other]).cpu().numpy() for pair, (truth, other) in pairs.items()},
+        nll={name: -values.gather(1, targets[:, None])[:, 0].cpu().double().numpy() for name, values in logp.items()},
+        token_errors=token_errors,
+    )
 
 
 def kl_quantiles(scores: Scores) -> list[dict[str, Any]]:

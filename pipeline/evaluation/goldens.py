@@ -1,7 +1,7 @@
 """Golden arrays: making them with any Runner, and their files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,14 +11,15 @@ import numpy as np
 from pipeline.config import GoldenSettings
 from pipeline.console import track
 from pipeline.errors import ArtifactError
+from pipeline.evaluation.approval import read_versioned
 from pipeline.files import write_json
-from pipeline.models.encoding import encode_prompt
-from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
+from pipeline.models.encoding import encode_prompt, wants_chat
+from pipeline.models.tokenizer import Encoder, Tokenizer
+from pipeline.runtime.runner import BASE, Completion, Prompt, Runner, Sampling
 from pipeline.sources.prompts import PromptEntry
 from pipeline.sources.tokens import read_array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "golden.json"
 _ARRAYS = ("inputId", "inputLength", "outputId", "outputLength")
 
@@ -76,6 +77,73 @@ def variant(adapter: int) -> str:
     return "" if adapter == BASE else f"lora-{adapter}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One set of arrays, and its entry in `golden.json`."""
+
+    case: Case
+    adapter: int
+    number: int  # a case takes as many batches as its prompts need
+    sampling: Sampling
+    prompts: list[str]  # as people read them
+    inputs: list[dict[str, Any]] | None  # what each prompt was encoded from; version 1 does not say
+    answers: list[list[str]]
+
+    @property
+    def folder(self) -> Path:
+        return _batch_folder(self.adapter, self.number)
+
+    @property
+    def name(self) -> str:
+        return (self.folder / self.case.name).as_posix()
+
+    def entry(self) -> dict[str, Any]:
+        return {
+            "case": self.case.name,
+            "adapter": self.adapter,
+            "batch": self.number,
+            "sampling": asdict(self.sampling),
+            "prompts": self.prompts,
+            "inputs": self.inputs,
+            "answers": self.answers,
+        }
+
+
+def _batch_folder(adapter: int, number: int) -> Path:
+    return Path(variant(adapter), f"batch-{number}" if number else "")
+
+
+def read_batches(folder: Path) -> list[Batch]:
+    """Reads version 1 too, which has one batch for each case, and no `inputs`."""
+    try:
+        return [
+            Batch(
+                case=Case.read(folder / _batch_folder(entry["adapter"], entry.get("batch", 0)), entry["case"]),
+                adapter=entry["adapter"],
+                number=entry.get("batch", 0),
+                sampling=stored_sampling(entry["sampling"]),
+                prompts=entry["prompts"],
+                inputs=entry.get("inputs"),
+                answers=entry["answers"],
+            )
+            for entry in read_versioned(folder / INDEX, FORMAT_VERSION)["cases"]
+        ]
+    except (KeyError, TypeError, IndexError) as error:
+        raise ArtifactError(f"The goldens in {folder} are damaged: {error!r}.", "Restore them.") from error
+
+
+def write_batches(batches: Sequence[Batch], end_ids: Sequence[int], folder: Path) -> None:
+    for batch in batches:
+        batch.case.write(folder / batch.folder, end_ids[0])
+    cases = [batch.entry() for batch in batches]
+    write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "end_ids": list(end_ids), "cases": cases})
+
+
+def stored_sampling(stored: dict[str, Any]) -> Sampling:
+    words: dict[str, Any] = {key: tuple(map(tuple, stored[key])) for key in ("stop_words", "bad_words")}
+    return Sampling(**stored | words)
+
+
 def case_sampling(settings: GoldenSettings, beams: int) -> Sampling:
     """Beam search never samples, whatever top_k and top_p say."""
     return Sampling(
@@ -91,36 +159,74 @@ def case_sampling(settings: GoldenSettings, beams: int) -> Sampling:
 
 
 def make_goldens(
-    runner: Runner, tokenizer: Tokenizer, entries: list[PromptEntry], settings: GoldenSettings, folder: Path
-) -> dict[int, list[Case]]:
-    """Write every case, for the base model and each adapter, and `golden.json`. Returns the cases by adapter."""
-    chat = bool(tokenizer.chat_template) if settings.chat_template == "auto" else settings.chat_template
-    entries = entries[: max(batch for batch, _ in settings.cases)]
+    runner: Runner,
+    tokenizer: Tokenizer,
+    entries: list[PromptEntry],
+    settings: GoldenSettings,
+    folder: Path,
+    *,
+    answer_once: bool = False,
+) -> list[Batch]:
+    """Write every case over every prompt, for the base model and each adapter, and `golden.json`.
+
+    `answer_once` is for the reference, where the shape of a batch is not under test: cases then share their answers.
+    """
+    chat = wants_chat(settings.chat_template, tokenizer)
     prompts = [encode_prompt(entry, tokenizer, chat=chat) for entry in entries]
     for entry, ids in zip(entries, prompts, strict=True):
         runner.check_prompt(Prompt(ids), f"{entry.where}: the prompt", settings.max_new_tokens)
-    made: dict[int, list[Case]] = {}
-    index: list[dict[str, Any]] = []
-    jobs = [(adapter, *shape) for adapter in range(BASE, runner.adapters) for shape in dict.fromkeys(settings.cases)]
-    if not runner.adapter_beams:
-        jobs = [(adapter, batch, beams) for adapter, batch, beams in jobs if adapter == BASE or beams == 1]
-    for adapter, batch, beams in track(jobs, "Golden cases"):
-        rows, sampling = [row % len(prompts) for row in range(batch)], case_sampling(settings, beams)
-        completions = runner.generate([Prompt(prompts[row], adapter) for row in rows], sampling)
-        case = Case([prompts[row] for row in rows], [completion.beams for completion in completions])
-        case.write(folder / variant(adapter), runner.end_ids[0])
-        made.setdefault(adapter, []).append(case)
-        index.append(
-            {
-                "case": case.name,
-                "adapter": adapter,
-                "sampling": asdict(sampling),
-                "prompts": [entries[row].text or tokenizer.decode(prompts[row]) for row in rows],
-                "answers": [[tokenizer.decode(beam) for beam in beams] for beams in case.answers],
-            }
+    shared: dict[tuple[int, Sampling], list[Completion]] = {}
+
+    def answer(adapter: int, rows: Sequence[int], sampling: Sampling) -> list[Completion]:
+        if not (answer_once and sampling.greedy):
+            return runner.generate([Prompt(prompts[row], adapter) for row in rows], sampling)
+        if (adapter, sampling) not in shared:
+            shared[adapter, sampling] = runner.generate([Prompt(ids, adapter) for ids in prompts], sampling)
+        return [shared[adapter, sampling][row] for row in rows]
+
+    batches = []
+    for adapter, beams, number, rows in track(list(_jobs(runner, settings, len(prompts))), "Golden cases"):
+        sampling = case_sampling(settings, beams)
+        answers = [completion.beams for completion in answer(adapter, rows, sampling)]
+        batch = Batch(
+            case=Case([prompts[row] for row in rows], answers),
+            adapter=adapter,
+            number=number,
+            sampling=sampling,
+            prompts=[entries[row].text or tokenizer.decode(prompts[row]) for row in rows],
+            inputs=[_input(entries[row], settings) for row in rows],
+            answers=[[tokenizer.decode(beam) for beam in beams] for beams in answers],
         )
-    write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "end_ids": list(runner.end_ids), "cases": index})
-    return made
+        batches.append(batch)
+    write_batches(batches, runner.end_ids, folder)
+    return batches
+
+
+def _jobs(runner: Runner, settings: GoldenSettings, count: int) -> Iterator[tuple[int, int, int, list[int]]]:
+    """The adapter, beam width, number and prompts of each batch. A last batch is filled up with the first prompts."""
+    for adapter in range(BASE, runner.adapters):
+        for size, beams in dict.fromkeys(settings.cases):
+            if beams > 1 and adapter != BASE and not runner.adapter_beams:
+                continue
+            for number, first in enumerate(range(0, count, size)):
+                yield adapter, beams, number, [row % count for row in range(first, first + size)]
+
+
+def _input(entry: PromptEntry, settings: GoldenSettings) -> dict[str, Any]:
+    if entry.text is not None:
+        return {"text": entry.text, "chat_template": settings.chat_template}
+    return {"messages": entry.messages} if entry.messages is not None else {}
+
+
+def encode_input(given: dict[str, Any], tokenizer: Encoder) -> list[int] | None:
+    """Encode an entry of `Batch.inputs` again. None for a prompt that was given as ids."""
+    if "messages" in given:
+        return tokenizer.encode_chat(given["messages"])
+    if "text" not in given:
+        return None
+    if wants_chat(given["chat_template"], tokenizer):
+        return tokenizer.encode_chat([{"role": "user", "content": given["text"]}])
+    return tokenizer.encode(given["text"])
 
 
 def first_difference(expected: Sequence[int], actual: Sequence[int]) -> int | None:

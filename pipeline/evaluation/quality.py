@@ -1,68 +1,227 @@
-"""Everything in `quality.json`, and the rows of its plots."""
+"""Everything in `quality.json`, and the rows of its plots.
+
+The original, the simulation and the engine are opened one after another, so that no two share the memory.
+"""
 
 import gc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.console import working
+from pipeline.errors import EnginesmithError, UnsupportedError
+from pipeline.evaluation import generation, stretches, weights
+from pipeline.evaluation.allowances import Allowance
+from pipeline.evaluation.answers import check_answers
+from pipeline.evaluation.beams import check_beams
+from pipeline.evaluation.effects import check_effect
 from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
-from pipeline.evaluation.recording import Head, record
+from pipeline.evaluation.findings import Finding, NotRun, Result, faults
+from pipeline.evaluation.goldens import Batch
+from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.lora import Adapter
-from pipeline.models.simulation import apply_adapter, simulate
-from pipeline.runtime.runner import BASE, Runner
+from pipeline.models.loading import attach_adapters
+from pipeline.models.simulation import attach_simulated_adapters, simulate
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.runtime.original import OriginalRunner
+from pipeline.runtime.runner import BASE, Prompt, Runner
+
+_NO_SIMULATION = "this engine's checkpoint has a layout of its own, which cannot be read back"
+PROBES = {
+    "generation.decode": generation.check_decoding,
+    "generation.batch": generation.check_batches,
+    "generation.endings": generation.check_endings,
+    "generation.sampling": generation.check_sampling,
+    "generation.beams": check_beams,
+    "generation.state": generation.check_state,  # last, so that all the others have left their traces
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulation:
-    checkpoint: Path
-    adapters: Sequence[Adapter]
-    dtype: str
-    scratch: Path  # for its recorded states
+class Fidelity:
+    """What the engine is compared with."""
+
+    reference: Path
+    load_original: Callable[[str, str], Any]  # by type and device, with the merged adapters in it
+    checkpoint: Checkpoint | None  # None: it cannot be read
+    # For an engine that rounds for itself: the weights in its own file, and what each module's type allows.
+    requantized: tuple[Checkpoint, Mapping[str, Allowance]] | None = None
+    adapters: Sequence[Path] = ()  # for run time
+    far_length: int = 0
+    dtype: str = "float32"
+    device: str = "cpu"
+    scratch: Path
 
 
-@dataclass(frozen=True)
+@dataclass
 class Quality:
-    metrics: dict[str, Any]
-    kl_plot: list[dict[str, Any]]
-    layer_plot: list[dict[str, Any]]
+    metrics: dict[str, Any] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    end_ids: tuple[int, ...] = ()  # as the open engine has them
+    kl_plot: list[dict[str, Any]] = field(default_factory=list)
+    layer_plot: list[dict[str, Any]] = field(default_factory=list)
+
+    def plain(self) -> dict[str, Any]:
+        return self.metrics | {
+            "findings": [result.plain() for result in self.results if isinstance(result, Finding)],
+            "not_run": [result.plain() for result in self.results if isinstance(result, NotRun)],
+        }
 
 
 def measure_quality(
-    open_runner: Callable[[], Runner], reference: Path, golden: Path, simulation: Simulation | None, device: str
+    open_runner: Callable[[], Runner], tokenizer: Tokenizer, goldens: list[Batch], fidelity: Fidelity | None
 ) -> Quality:
-    """The simulated model is recorded and freed before the engine opens, so the two never share the memory."""
-    windows = np.load(reference / WINDOWS)
-    folders, layers = {"original": reference}, []
-    if simulation:
-        with working("Simulating the checkpoint"):
-            layers = _record_simulation(simulation, windows, device)
-        folders["simulated"] = simulation.scratch
-        gc.collect()
-    recorded = {name: Recorded(folder, Head.read(folder, device)) for name, folder in folders.items()}
-    with working("Scoring the engine"), open_runner() as runner:
-        base, *adapted = (score(runner, adapter, windows, recorded) for adapter in range(BASE, runner.adapters))
-    metrics = base.summary() | {
-        "tokens": len(base.kl["total"]),
-        "goldens": compare_goldens(reference, golden, recorded["original"].head),
-    }
-    if adapted:
-        metrics["adapters"] = {str(uid): scores.summary() for uid, scores in enumerate(adapted)}
-    return Quality(metrics, kl_quantiles(base), layers)
+    """Without `fidelity` the engine is held to itself alone."""
+    quality = Quality()
+    comparison = _Comparison(fidelity, tokenizer, goldens, quality) if fidelity else None
+    if comparison:
+        comparison.record()
+    with open_runner() as runner:
+        quality.end_ids = runner.end_ids
+        ids = tokenizer.encode(generation.TEXT, special_tokens=False)
+        bench = generation.Bench(runner, tokenizer.prefix, [token % runner.vocab_size for token in ids])
+        quality.results += _guarded("generation.state", partial(generation.note_fresh_state, bench))
+        if comparison:
+            with working("Scoring the engine"):
+                comparison.score(runner)
+        with working("Checking generation"):
+            quality.results += _guarded("goldens.tokens", partial(check_answers, bench, goldens))
+            for name, probe in PROBES.items():
+                quality.results += _guarded(name, partial(probe, bench))
+    return quality
 
 
-def _record_simulation(simulation: Simulation, windows: np.ndarray, device: str) -> list[dict[str, Any]]:
-    checkpoint = Checkpoint(simulation.checkpoint)
-    model = simulate(checkpoint, simulation.dtype, device)
-    layers = layer_losses(model, checkpoint, windows[0].tolist())
-    for uid, adapter in enumerate([None, *simulation.adapters], BASE):
-        apply_adapter(model, adapter)
-        record(model, windows, states_file(simulation.scratch, uid), "Simulation")
-    Head.of(model).write(simulation.scratch)
-    return layers
+def _guarded(name: str, check: Callable[[], Iterable[Result]]) -> Iterator[Result]:
+    """An engine that breaks on a valid request has failed that check, and the other checks are still of use."""
+    try:
+        yield from check()
+    except UnsupportedError as error:
+        yield NotRun(name=name, reason=error.problem)
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        problem = error.problem if isinstance(error, EnginesmithError) else repr(error)
+        yield faults(name, [f"a valid request ended in an error: {problem}"], "")
+
+
+class _Comparison:
+    def __init__(self, fidelity: Fidelity, tokenizer: Tokenizer, goldens: list[Batch], quality: Quality) -> None:
+        self.given = fidelity
+        self.goldens = goldens
+        self.quality = quality
+        self.windows = np.load(fidelity.reference / WINDOWS)
+        self.far = stretches.far_window(self.windows, tokenizer.prefix, fidelity.far_length)
+        self.uids = range(BASE, len(fidelity.adapters))
+        self.texts = _golden_texts(goldens)
+        self.far_models: list[str] = []
+
+    def record(self) -> None:
+        given, checkpoint, results = self.given, self.given.checkpoint, self.quality.results
+        given.scratch.mkdir(parents=True, exist_ok=True)
+        if checkpoint is None:
+            results += [NotRun(name=name, reason=_NO_SIMULATION) for name in ("weights", "engine")]
+        else:
+            with working("Checking the weights"):
+                self._check_weights(checkpoint)
+            gc.collect()
+            with working("Simulating the checkpoint"):
+                self._record_simulation(given.requantized[0] if given.requantized else checkpoint)
+            gc.collect()
+        # With sound weights and the same config, only rounded activations can cost more far out than near.
+        if self.far and (checkpoint is None or checkpoint.info.recipe.rounds_activations):
+            with working(f"Reading {len(self.far)} tokens with the original model"):
+                original = attach_adapters(given.load_original(given.dtype, given.device), given.adapters)
+                self._record_far(OriginalRunner(original, ()), "original")
+                del original
+            gc.collect()
+
+    def _check_weights(self, checkpoint: Checkpoint) -> None:
+        original = self.given.load_original("auto", "cpu")
+        self.quality.results.append(weights.check_config(checkpoint, original))
+        self.quality.results.append(weights.check_checkpoint(checkpoint, original))
+        if self.given.requantized:
+            own, allowances = self.given.requantized
+            self.quality.results.append(weights.check_requantized(own, checkpoint, allowances))
+
+    def _record_simulation(self, checkpoint: Checkpoint) -> None:
+        given = self.given
+        model = simulate(checkpoint, given.dtype, given.device)
+        self.quality.layer_plot = layer_losses(model, checkpoint, self.windows[0].tolist())
+        Head.of(model).write(given.scratch)
+        simulated = OriginalRunner(attach_simulated_adapters(model, checkpoint, given.adapters), ())
+        with (given.scratch / "texts").open("wb") as file:
+            for uid in self.uids:
+                with simulated.using(uid):
+                    record(simulated.model, self.windows, states_file(given.scratch, uid), "Simulation")
+                    for text in (text for text in self.texts if text.adapter == uid):
+                        file.write(final_states(simulated.model, [text.ids]).tobytes())
+        if self.far:
+            self._record_far(simulated, "simulated")
+
+    def _record_far(self, model: OriginalRunner, name: str) -> None:
+        for uid in self.uids:
+            with model.using(uid):
+                np.save(self._far_file(name, uid), final_states(model.model, [self.far])[0])
+        self.far_models.append(name)
+
+    def _far_file(self, name: str, uid: int) -> Path:
+        return self.given.scratch / f"far-{name}-{uid}.npy"
+
+    def score(self, runner: Runner) -> None:
+        given, quality = self.given, self.quality
+        folders = {"original": given.reference} | ({"simulated": given.scratch} if given.checkpoint else {})
+        recorded = {name: Recorded(folder, Head.read(folder, given.device)) for name, folder in folders.items()}
+        heads = {name: model.head for name, model in recorded.items()}
+        for uid in self.uids:
+            label = "" if uid == BASE else f"adapters.{uid}."
+            scores = score(runner, uid, self.windows, recorded)
+            if uid == BASE:
+                quality.metrics |= scores.summary() | {"tokens": len(scores.kl["total"])}
+            else:
+                quality.metrics.setdefault("adapters", {})[str(uid)] = scores.summary()
+                peft = recorded.get("simulated", recorded["original"])
+                ids = self.windows[0].tolist()
+                quality.results.append(check_effect(runner, uid, ids, peft, same_weights="simulated" in recorded))
+            if uid <= 0:  # users of an engine with adapters get the first one's figures first
+                quality.kl_plot = kl_quantiles(scores)
+            if "simulated" in recorded:
+                quality.results += stretches.check_windows(scores, self.windows.shape[1], label)
+        quality.metrics["goldens"] = compare_goldens(given.reference, self.goldens, heads["original"])
+        if "simulated" in heads:
+            quality.results += _guarded("goldens.logits", partial(self._score_texts, runner, heads["simulated"]))
+        quality.results += _guarded("far", partial(self._score_far, runner, heads))
+
+    def _score_texts(self, runner: Runner, head: Head) -> Iterator[Result]:
+        hidden = head.tensors["weight"].shape[1]
+        states = np.memmap(self.given.scratch / "texts", np.float32, "r").reshape(-1, hidden)
+        yield stretches.check_texts(runner, self.texts, states, head)
+
+    def _score_far(self, runner: Runner, heads: dict[str, Head]) -> Iterator[Result]:
+        ids = self.far[: runner.longest_text]
+        reach = max(len(ids), self.windows.shape[1])
+        self.quality.metrics["positions"] = {"checked": reach, "built": runner.limits.max_seq_len - 1}
+        if len(ids) < 2:
+            return
+        for uid in self.uids:
+            label = "" if uid == BASE else f"adapters.{uid}."
+            states = {name: np.load(self._far_file(name, uid), mmap_mode="r") for name in self.far_models}
+            yield from stretches.check_far(runner, Prompt(ids, uid), states, heads, label)
+        states = np.load(self._far_file(self.far_models[0], BASE), mmap_mode="r")
+        yield from stretches.check_longest_prompt(runner, ids, states, heads.get("simulated"))
+
+
+def _golden_texts(goldens: list[Batch]) -> list[Prompt]:
+    """Each golden prompt once for each adapter, with its first answer, in the order of the adapters."""
+    texts: dict[tuple[int, tuple[int, ...]], Prompt] = {}
+    for batch in sorted(goldens, key=lambda batch: batch.adapter):
+        for ids, beams in zip(batch.case.prompts, batch.case.answers, strict=True):
+            texts.setdefault((batch.adapter, tuple(ids)), Prompt(ids + beams[0][:-1], batch.adapter))
+    return [text for text in texts.values() if len(text.ids) > 1]

@@ -9,12 +9,12 @@ import numpy as np
 
 from pipeline.console import log, track
 from pipeline.errors import InputError, UnsupportedError
+from pipeline.evaluation.choices import chosen, forced_logits, ranked_scores, shortfall
 from pipeline.evaluation.expectations import Expectations, Expected, ExpectedConversation
-from pipeline.evaluation.goldens import first_difference
+from pipeline.evaluation.goldens import encode_input, first_difference
 from pipeline.evaluation.verdict import Check
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.conversation import Conversation
-from pipeline.runtime.decoding import log_softmax
 from pipeline.runtime.runner import Prompt, Runner, Sampling
 
 TOLERANCE = 0.25  # in logits: the better of the two tokens is at most 1.28 times as likely
@@ -31,6 +31,7 @@ class Outcome:
     position: int | None = None  # of the first differing token, among the new ones
     margin: float | None = None  # there, the engine's logit for its own token less that for the expected one
     shortfall: float | None = None  # what the near-tie rule holds against the tolerance
+    cause: str | None = None  # for a difference in the text around the tokens, which no near-tie excuses
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,13 @@ class Replay:
     def check(self, folder: str) -> Check:
         rule = "equal tokens demanded" if self.tolerance is None else "another platform, so near-ties pass"
         advice = "" if self.passed else ". `enginesmith verify` shows how; `enginesmith approve` accepts the change"
-        reason = f"answers against {folder} ({rule}): {self.tally}{advice}"
+        cause = next((f"; {outcome.cause}" for outcome in self.outcomes if outcome.cause), "")
+        reason = f"answers against {folder} ({rule}): {self.tally}{cause}{advice}"
         return Check(name="approved", passed=self.passed, reason=reason)
 
 
 def replay(runner: Runner, tokenizer: Tokenizer, expectations: Expectations, tolerance: float | None) -> Replay:
-    """With a `tolerance`, an answer that differs passes if its shortfall (see `_shortfall`) is no larger."""
+    """With a `tolerance`, an answer that differs passes if its shortfall (see `choices.shortfall`) is no larger."""
     outcomes = [
         outcome
         for expected in track(expectations.cases, "Replaying")
@@ -69,7 +71,10 @@ def replay(runner: Runner, tokenizer: Tokenizer, expectations: Expectations, tol
 def _replay_case(
     runner: Runner, tokenizer: Tokenizer, expected: Expected, tolerance: float | None
 ) -> Iterator[Outcome]:
-    prompts, sampling = [Prompt(ids, expected.adapter) for ids in expected.case.prompts], expected.sampling
+    sampling = expected.sampling
+    prompts = [
+        Prompt(_encoded(expected, row, tokenizer), expected.adapter) for row in range(len(expected.case.prompts))
+    ]
     for row, prompt in enumerate(prompts):
         runner.check_prompt(prompt, f"Row {row} of the golden {expected.name}", sampling.max_new_tokens)
     for row, completion in enumerate(runner.generate(prompts, sampling)):
@@ -85,7 +90,34 @@ def _replay_case(
                 actual = actual[: len(wanted)]
             name = f"{expected.name} row {row}" + f" beam {beam}" * (sampling.num_beams > 1)
             outcome = Outcome(name=name, status="equal", prompt=text, expected=wanted, actual=actual)
-            yield _judged(outcome, runner, prompts[row], sampling, tolerance)
+            written = expected.answers[row][beam] if expected.answers else None
+            cause = _prompt_change(expected.case.prompts[row], prompts[row].ids, tokenizer)
+            if not cause and actual == wanted and written not in (None, tokenizer.decode(actual)):
+                cause = f"the approved answer was decoded as {written!r}, and now is not"
+            if cause:
+                yield replace(outcome, status="different", position=first_difference(wanted, actual), cause=cause)
+            else:
+                yield _judged(outcome, runner, prompts[row], sampling, tolerance)
+
+
+def _encoded(expected: Expected, row: int, tokenizer: Tokenizer) -> list[int]:
+    """The prompt as this engine encodes it. Only one that was given as ids is taken as it was stored."""
+    stored = expected.case.prompts[row]
+    given = expected.inputs[row] if expected.inputs else {}
+    if given.get("or_decoded") and tokenizer.decode(stored) == given["text"]:
+        return stored
+    ids = encode_input(given, tokenizer)
+    return stored if ids is None else ids
+
+
+def _prompt_change(stored: Sequence[int], now: Sequence[int], tokenizer: Tokenizer) -> str | None:
+    position = first_difference(stored, now)
+    if position is None:
+        return None
+    old, new = (tokenizer.decode(ids[position : position + 12], special_tokens=True) for ids in (stored, now))
+    return (
+        f"the template or the tokenizer has changed: from its token {position}, the prompt was {old!r} and is {new!r}"
+    )
 
 
 def _judged(outcome: Outcome, runner: Runner, prompt: Prompt, sampling: Sampling, tolerance: float | None) -> Outcome:
@@ -102,44 +134,19 @@ def _judged(outcome: Outcome, runner: Runner, prompt: Prompt, sampling: Sampling
         log.warning("%s has no margin, and so cannot be a near-tie: %s", outcome.name, error.problem)
         return outcome
     if own is None:
-        shortfall = _shortfall(scores, wanted, sampling)
+        gap = shortfall(scores, wanted, sampling)
     else:
-        shortfall = abs(_chosen(own, actual).mean() - _chosen(scores, wanted).mean())
+        gap = abs(chosen(own, actual).mean() - chosen(scores, wanted).mean())
     return replace(
         outcome,
-        status="near-tie" if tolerance is not None and shortfall <= tolerance else "different",
+        status="near-tie" if tolerance is not None and gap <= tolerance else "different",
         margin=float(scores[position, actual[position]] - scores[position, wanted[position]]),
-        shortfall=float(shortfall),
+        shortfall=float(gap),
     )
 
 
 def _forced_scores(runner: Runner, prompt: Prompt, answer: list[int], sampling: Sampling) -> np.ndarray:
-    """[len(answer), vocab]: what the decoder ranks at each step if it is fed `answer`. Beams rank log-probabilities."""
-    ids, start = [*prompt.ids, *answer[:-1]], len(prompt.ids)
-    scores = runner.score(Prompt(ids, prompt.adapter))[start - 1 :].copy()
-    scores = log_softmax(scores) if sampling.num_beams > 1 else scores
-    for step, row in enumerate(scores):
-        seen = row[ids[: start + step]]
-        penalty = sampling.repetition_penalty
-        row[ids[: start + step]] = np.where(seen < 0, seen * penalty, seen / penalty)
-    return scores
-
-
-def _chosen(scores: np.ndarray, answer: Sequence[int]) -> np.ndarray:
-    return scores[np.arange(len(answer)), answer]
-
-
-def _shortfall(scores: np.ndarray, answer: list[int], sampling: Sampling) -> float:
-    """How far the worst token of `answer` lies below those that the decoder could have picked in its place.
-
-    Every token counts, so a near-tie early on does not excuse the rest of the answer.
-    """
-    ranked = -np.sort(-scores)[:, : 1 if sampling.greedy else sampling.top_k or None]
-    last = np.full(len(ranked), ranked.shape[1] - 1)
-    if 0 < sampling.top_p < 1:
-        shares = np.exp(log_softmax(ranked / sampling.temperature)).cumsum(1)
-        last = np.minimum(last, (shares < sampling.top_p).sum(1))
-    return max(float((_chosen(ranked, last.tolist()) - _chosen(scores, answer)).max()), 0.0)
+    return ranked_scores(forced_logits(runner, prompt, answer), prompt, answer, sampling)
 
 
 def _replay_conversation(
@@ -147,16 +154,22 @@ def _replay_conversation(
 ) -> Iterator[Outcome]:
     """Ends at the first difference, since each turn builds on the last. An evicted cache cannot be scored again."""
     conversation = Conversation(runner, tokenizer, expected.sampling, cache=expected.cache, sinks=expected.sinks)
-    for turn, (question, (wanted, *_)) in enumerate(zip(expected.questions, expected.case.answers, strict=False)):
-        actual = conversation.say(question).answer
-        position = first_difference(wanted, actual)
+    turns = zip(expected.questions, expected.case.prompts, expected.case.answers, strict=False)
+    for number, (question, stored, (wanted, *_)) in enumerate(turns):
+        turn = conversation.say(question)
+        position = first_difference(wanted, turn.answer)
+        cause = _prompt_change(stored, turn.prompt, tokenizer)
+        status: Status = "equal"
+        if cause or position is not None:
+            status = "different" if exact or cause else "not judged"
         yield Outcome(
-            name=f"conversation turn {turn}",
-            status="equal" if position is None else "different" if exact else "not judged",
+            name=f"conversation turn {number}",
+            status=status,
             prompt=question,
             expected=wanted,
-            actual=actual,
+            actual=turn.answer,
             position=position,
+            cause=cause,
         )
-        if position is not None:
+        if status != "equal":
             return

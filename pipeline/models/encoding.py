@@ -4,11 +4,16 @@ from collections.abc import Iterable
 
 from pipeline.config import CorpusSettings
 from pipeline.errors import InputError
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer import Encoder, Tokenizer
 from pipeline.sources.corpus import Document
 from pipeline.sources.prompts import PromptEntry
 
 _CHARS_PER_TOKEN = 64  # more than any tokenizer takes on average
+
+
+def wants_chat(setting: bool | str, tokenizer: Encoder) -> bool:
+    """`setting` is `golden.chat_template`."""
+    return bool(tokenizer.chat_template) if setting == "auto" else bool(setting)
 
 
 def encode_prompt(entry: PromptEntry, tokenizer: Tokenizer, *, chat: bool, special_tokens: bool = True) -> list[int]:

@@ -1,9 +1,12 @@
 """A checkpoint read back from its files and run in plain PyTorch: what a perfect engine would compute."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -11,22 +14,26 @@ from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.loading import built_in_config
+from pipeline.models.checkpoint_info import FOLDS_FILE
+from pipeline.models.loading import attach_adapters, built_in_config
 from pipeline.models.lora import Adapter
 from pipeline.models.weights import Linear, round_to
 
 
-class SimulatedLinear(nn.Module):
-    weight: Tensor
+class SimulatedLinear(nn.Linear):
+    """An `nn.Linear`, so that PEFT can adapt it."""
 
     def __init__(self, stored: Linear, dtype: torch.dtype, device: str) -> None:
-        super().__init__()
+        rows, columns = stored.values.shape
+        super().__init__(columns, rows, bias=False, device="meta")
 
         def placed(tensor: Tensor | None, as_type: torch.dtype = dtype) -> Tensor | None:
             return None if tensor is None else tensor.to(device, as_type)
 
         self.weight = nn.Parameter(stored.dequantize(dtype).to(device), requires_grad=False)
-        self.bias, self.pre_scale = placed(stored.bias), placed(stored.pre_scale)
+        if stored.bias is not None:
+            self.bias = nn.Parameter(stored.bias.to(device, dtype), requires_grad=False)
+        self.pre_scale = placed(stored.pre_scale)
         self.input_kind, self.input_scale = stored.input_kind, placed(stored.input_scale, torch.float32)
         self.lora: tuple[Tensor, Tensor] | None = None
 
@@ -65,6 +72,17 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
         AttentionMaskInterface.register("fp8_cache", sdpa_mask)
         model.config._attn_implementation = "fp8_cache"
     return model.to(device).eval()
+
+
+def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Sequence[Path]) -> Any:
+    """By PEFT itself, so that a fault in our own reading of an adapter cannot reach the simulation as well."""
+    model = attach_adapters(model, folders)
+    if folders and (path := checkpoint.folder / FOLDS_FILE).exists():
+        # These layers get their input smoothed already, and the adapter was trained on it as it was.
+        for name, fold in load_file(path).items():
+            for lora_a in getattr(model.get_base_model().get_submodule(name), "lora_A", {}).values():
+                lora_a.weight.data = lora_a.weight.data / fold.to(lora_a.weight)
+    return model
 
 
 def apply_adapter(model: Any, adapter: Adapter | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import jinja2
 import tokenizers
@@ -18,6 +18,18 @@ from pipeline.models.templates import prompt_template
 
 Message = dict[str, str]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+TEMPLATE_DATE = datetime(2026, 1, 1)  # what a chat template takes for today, which would change the goldens every night
+
+
+class Encoder(Protocol):
+    """What our `Tokenizer` has in common with the source's own."""
+
+    chat_template: str | None
+
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]: ...
+    def encode_chat(self, messages: Sequence[Message], *, answer: bool = True) -> list[int]: ...
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
+    def vocabulary(self) -> dict[str, int]: ...
 
 
 class Tokenizer:
@@ -65,6 +77,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
 
+    def vocabulary(self) -> dict[str, int]:
+        return self.backend.get_vocab()
+
     @cached_property
     def prefix(self) -> list[int]:
         """What `encode` puts before any text: BOS, or nothing, or ChatGLM's two tokens."""
@@ -94,8 +109,9 @@ class Tokenizer:
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals["raise_exception"] = _refuse
-        # A fixed date, since today's would change the goldens every night.
-        sandbox.globals["strftime_now"] = datetime(2026, 1, 1).strftime
+        sandbox.globals["strftime_now"] = TEMPLATE_DATE.strftime
+        # transformers always defines these, and some templates ask whether they are none.
+        sandbox.globals |= {"tools": None, "documents": None}
         # `generation` blocks only mark spans for training.
         source = re.sub(
             r"(\{%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if 1"), self.chat_template

@@ -23,7 +23,7 @@ def import_tokenizer(folder: Path, *, trust_remote_code: bool = False, vocab_fil
     if not folder.is_dir():
         raise InputError(f"The tokenizer folder {folder} does not exist.", "Check the path.")
     settings = _optional_json(folder / "tokenizer_config.json")
-    if settings.get("tokenizer_class") == "ChatGLMTokenizer":
+    if is_chatglm(folder):
         return _chatglm(folder, settings, vocab_file)
     if vocab_file:
         backend, special = _sentencepiece(vocab_file)
@@ -45,6 +45,10 @@ def import_tokenizer(folder: Path, *, trust_remote_code: bool = False, vocab_fil
     template = loaded.chat_template
     backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     return Tokenizer(backend, special, template.get("default") if isinstance(template, dict) else template)
+
+
+def is_chatglm(folder: Path) -> bool:
+    return _optional_json(folder / "tokenizer_config.json").get("tokenizer_class") == "ChatGLMTokenizer"
 
 
 def configured_tokenizer(folder: Path, settings: TokenizerSettings) -> Tokenizer:

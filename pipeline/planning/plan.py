@@ -1,5 +1,7 @@
 """From the settings to a spec for each stage. A spec holds all that can change the stage's output, and no more."""
 
+import importlib.util
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +12,10 @@ from pipeline.config import Config
 from pipeline.engines.base import Target
 from pipeline.engines.registry import engine, module_name, parse_options
 from pipeline.errors import ConfigError, InputError, UnsupportedError
-from pipeline.evaluation.approval import approved_folder
 from pipeline.files import folder_files
 from pipeline.models.adapter_config import check_adapter_config
 from pipeline.models.templates import prompt_template
+from pipeline.planning.approvals import approved_folder, stray_goldens
 from pipeline.planning.code import code_digests, data_digests
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.target import resolve_target
@@ -22,6 +24,15 @@ from pipeline.sources.locations import is_hub_id, lengths_file, locate
 from pipeline.sources.prompts import read_prompts, read_turns
 
 _MODELLING = ("torch", "transformers", "tokenizers")
+# These choose the threads or the kernels of an engine or of torch.
+_SPEED_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "ATEN_CPU_CAPABILITY",
+    "ONEDNN_MAX_CPU_ISA",
+    "DNNL_MAX_CPU_ISA",
+    "MKL_ENABLE_INSTRUCTIONS",
+)
 
 
 @dataclass(frozen=True)
@@ -170,7 +181,7 @@ class _Specs:
             adapter_tokenizer=self.adapter_tokenizer,
             golden=self.config.golden.arrays(),
             prompts_sha256=self.prompts_sha256,
-            text=self.pins.corpus(self.config.evaluate),
+            text=self.pins.corpus(self.config.evaluate.corpus()),
         )
         libraries = [*_MODELLING, *["peft"] * bool(self.adapters)]
         return specs.ReferenceSpec(**self._key("reference", *libraries, device=self.reference_device), work=work)
@@ -203,12 +214,22 @@ class _Specs:
         )
 
     def _evaluate(self) -> specs.EvaluateSpec:
-        device = self.reference_device
+        device, repository = self.reference_device, self.model.repository
+        reads_back = importlib.util.find_spec(module_name(self.options.name, "read_back")) is not None
+        parts = ("options", "runner", "read_back") if reads_back else ("options", "runner")
+        libraries = (*_MODELLING, "peft") if self.adapters else _MODELLING
+        far_length = self.config.evaluate.far_length
         return specs.EvaluateSpec(
-            **self._key("evaluate", "torch", "transformers", device=device, parts=("options", "runner")),
-            simulate=self.needs.layout == "huggingface" and not self.engine.quantizes_itself(self.options),
+            **self._key("evaluate", *libraries, device=device, parts=parts),
+            tokenizer=self.tokenizer,
+            adapter_tokenizer=self.adapter_tokenizer,
+            simulate=self.needs.layout == "huggingface",
+            reads_back=reads_back,
+            requantized=bool(self.engine.quantizes_itself(self.options)),
+            far_length=None if far_length == "auto" else far_length,
             dtype=self.config.reference.dtype,
             device=device,
+            model=repository.commit or repository.files,
         )
 
     def _benchmark(self) -> specs.BenchmarkSpec:
@@ -216,6 +237,7 @@ class _Specs:
         device = self.engine.device(self.options) if machine.torch_has_cuda() else "cpu"
         key = self._key("benchmark", *("torch", "transformers") * baseline, parts=("options", "runner"))
         key["hardware"] |= {"cpu": machine.cpu(), "cores": str(machine.cores())}
+        key["hardware"] |= {name: os.environ[name] for name in _SPEED_VARIABLES if name in os.environ}
         return specs.BenchmarkSpec(
             **key,
             benchmark=replace(self.config.benchmark, baseline=baseline),
@@ -226,7 +248,9 @@ class _Specs:
     def _report(self) -> specs.ReportSpec:
         sources = [adapter.source for adapter in self.adapters]
         merged, runtime = (sources, []) if self.merges else ([], sources)
-        folder = approved_folder(self.name, self.target.recipe, self.options.plain(), merged, runtime)
+        platform = self.engine.hardware(self.options) | self.engine.toolchain(self.options)
+        build = (self.target.recipe, self.options.plain(), platform)
+        folder = approved_folder(self.name, *build, merged, runtime)
         approved = {name: self.pins.file(path) for name, path in folder_files(locate(folder)).items()}
         # Only to replay approved goldens does this stage run the engine.
         key = self._key("report", parts=("options", "runner") * bool(approved))
@@ -237,4 +261,5 @@ class _Specs:
             thresholds=resolve_thresholds(self.target),
             approved_folder=folder,
             approved_files=approved,
+            warnings=() if approved else tuple(stray_goldens(folder, *build)),
         )

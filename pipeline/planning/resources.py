@@ -48,7 +48,8 @@ def estimate(plan: Plan, stages: Collection[str]) -> Estimate:
         disk["reference"] = head + 4 * model.hidden * work.text.settings.size * work.text.settings.length
         loads["reference"] = loads["evaluate"] = (work.device, model.parameters * _BYTES[work.dtype])
     if isinstance(timing := plan.specs["benchmark"], BenchmarkSpec) and timing.benchmark.baseline:
-        loads["benchmark"] = (timing.device, model.parameters * (2 if timing.device == "cuda" else 4))
+        baseline = model.parameters * (2 if timing.device == "cuda" else 4)
+        loads["benchmark"] = (timing.device, baseline + packed + cache)
 
     def peak(device: str) -> float:
         sizes = (size for stage, (where, size) in loads.items() if stage in stages and where == device)

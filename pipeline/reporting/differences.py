@@ -18,25 +18,24 @@ def rule(replay: Replay) -> str:
 
 def describe(outcome: Outcome, tokenizer: Tokenizer) -> str:
     """Texts are shown as Python literals, so that no control character reaches a terminal or an XML file."""
-    position = outcome.position
-    assert position is not None
-
-    def token(ids: list[int]) -> str:
-        if position >= len(ids):
-            return "nothing more"
-        return f"{tokenizer.decode(ids[position : position + 1], special_tokens=True)!r} (id {ids[position]})"
-
-    margin = "not measured"
+    rows = {"prompt": repr(outcome.prompt)}
+    if outcome.cause:
+        rows["cause"] = outcome.cause
+    if (position := outcome.position) is not None:
+        expected, actual = (_token(ids, position, tokenizer) for ids in (outcome.expected, outcome.actual))
+        rows["token"] = f"new token {position}: expected {expected}, got {actual}"
     if outcome.margin is not None:
-        margin = f"{outcome.margin:.4f} logits there; the answer as a whole falls short by {outcome.shortfall:.4f}"
-    rows = {
-        "prompt": repr(outcome.prompt),
-        "token": f"new token {position}: expected {token(outcome.expected)}, got {token(outcome.actual)}",
-        "margin": margin,
-        "expected": repr(tokenizer.decode(outcome.expected)),
-        "got": repr(tokenizer.decode(outcome.actual)),
-    }
+        whole = f"the answer as a whole falls short by {outcome.shortfall:.4f}"
+        rows["margin"] = f"{outcome.margin:.4f} logits there; {whole}"
+    rows["expected"] = repr(tokenizer.decode(outcome.expected))
+    rows["got"] = repr(tokenizer.decode(outcome.actual))
     return "\n".join([f"{outcome.name}: {outcome.status}", *(f"  {label:<10}{text}" for label, text in rows.items())])
+
+
+def _token(ids: list[int], position: int, tokenizer: Tokenizer) -> str:
+    if position >= len(ids):
+        return "nothing more"
+    return f"{tokenizer.decode(ids[position : position + 1], special_tokens=True)!r} (id {ids[position]})"
 
 
 def junit(replay: Replay, tokenizer: Tokenizer) -> str:
@@ -52,7 +51,7 @@ def junit(replay: Replay, tokenizer: Tokenizer) -> str:
             ElementTree.SubElement(case, "system-out").text = describe(outcome, tokenizer)
         elif outcome.status != "equal":
             tag = "failure" if outcome.status == "different" else "skipped"
-            message = f"differs at new token {outcome.position}"
+            message = outcome.cause or f"differs at new token {outcome.position}"
             ElementTree.SubElement(case, tag, message=message).text = describe(outcome, tokenizer)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

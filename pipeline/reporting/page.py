@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.evaluation import dialogue
-from pipeline.evaluation.goldens import INDEX, Case, first_difference, variant
+from pipeline.evaluation.goldens import first_difference, read_batches
 from pipeline.evaluation.replay import Replay
 from pipeline.files import read_json
 from pipeline.manifest import Manifest
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.rendering import render
+from pipeline.runtime.runner import BASE
 
 _LAYERS_SHOWN = 8
 _LAYERS_SPARED = 3
@@ -90,27 +91,28 @@ def split_at(tokenizer: Tokenizer, ids: list[int], position: int | None) -> tupl
 
 
 def _answers(findings: Findings) -> Iterator[Pair]:
-    """The best beam of each row. Rows that say the same thing again, as a larger batch does, are left out."""
+    """The best beam of each row, the adapters' first. Rows that say the same thing again are left out."""
     found = findings.quality.get("goldens", {}).get("differences", ())
-    margins = {(at["adapter"], at["case"], at["row"], at["beam"]): at["margin"] for at in found}
+    margins = {(at["adapter"], at["case"], at["batch"], at["row"]): at["margin"] for at in found if not at["beam"]}
+    references = read_batches(findings.reference_golden) if findings.reference_golden.is_dir() else []
+    originals = {batch.name: batch.case for batch in references}
     seen = set()
-    for entry in read_json(findings.golden / INDEX)["cases"]:
-        adapter, name, beams = entry["adapter"], entry["case"], entry["sampling"]["num_beams"]
-        ours, folder = Case.read(findings.golden / variant(adapter), name), findings.reference_golden / variant(adapter)
-        theirs = Case.read(folder, name) if folder.is_dir() else None
-        for row, prompt in enumerate(entry["prompts"]):
-            actual, expected = ours.answers[row][0], theirs.answers[row][0] if theirs else None
-            if (key := repr((adapter, beams, prompt, actual, expected))) in seen:
+    for batch in sorted(read_batches(findings.golden), key=lambda batch: batch.adapter == BASE):
+        beams, theirs = batch.sampling.num_beams, originals.get(batch.name)
+        for row, prompt in enumerate(batch.prompts):
+            actual = batch.case.answers[row][0]
+            expected = theirs.answers[row][0] if theirs else None
+            if (key := repr((batch.adapter, beams, prompt, actual, expected))) in seen:
                 continue
             seen.add(key)
             position = first_difference(expected, actual) if expected else None
             note = "" if expected is None else "equal" if position is None else f"parts at new token {position}"
-            if (margin := margins.get((adapter, name, row, 0))) is not None:
-                note += f", where the original's margin is {margin:.3g} logits"
-            elif position is not None and (adapter, name, row, 0) not in margins:
+            if position is not None and not batch.sampling.greedy:
                 note = "sampled, so the two draw different random numbers"
+            elif (margin := margins.get((batch.adapter, batch.case.name, batch.number, row))) is not None:
+                note += f", where the original's margin is {margin:.3g} logits"
             yield Pair(
-                label=" ".join(filter(None, [variant(adapter), name, f"(best of {beams} beams)" * (beams > 1)])),
+                label=f"{batch.name} (best of {beams} beams)" if beams > 1 else batch.name,
                 prompt=prompt,
                 note=note,
                 expected=split_at(findings.tokenizer, expected, position) if expected else None,
@@ -125,7 +127,7 @@ def _changes(findings: Findings) -> Iterator[Pair]:
             yield Pair(
                 label=outcome.name,
                 prompt=outcome.prompt,
-                note=f"{outcome.status}: parts at new token {outcome.position}{margin}",
+                note=f"{outcome.status}: {outcome.cause or f'parts at new token {outcome.position}{margin}'}",
                 expected=split_at(findings.tokenizer, outcome.expected, outcome.position),
                 actual=split_at(findings.tokenizer, outcome.actual, outcome.position),
             )

@@ -165,3 +165,7 @@ class _BeamSearch(_Search):
 
     def answers(self) -> list[list[int]]:
         return [answer for _, answer in self.finished]
+
+    def completion(self) -> Completion:
+        scores = [score * len(answer) ** self.sampling.length_penalty for score, answer in self.finished]
+        return Completion(self.answers(), scores=scores)

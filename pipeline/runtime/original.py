@@ -16,7 +16,7 @@ from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, 
 class OriginalRunner(Runner):
     """`model` is a transformers model, or a PEFT model from `attach_adapters`.
 
-    Prompts run alone, or with others of their length, so that no padding can move an answer.
+    Without `limits`, prompts run one at a time, so that no padding can move an answer.
     """
 
     def __init__(self, model: Any, end_ids: Sequence[int], limits: Limits | None = None) -> None:
@@ -45,15 +45,20 @@ class OriginalRunner(Runner):
             return self.model(input_ids=ids, use_cache=False).logits[0].float().cpu().numpy()
 
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None) -> list[Completion]:
-        if len({(len(prompt.ids), prompt.adapter) for prompt in prompts}) == 1:
+        if len({prompt.adapter for prompt in prompts}) == 1:
             return self._generate_alike(prompts, sampling, on_tokens)
         return [self._generate_alike([one], sampling, renumbered(on_tokens, row))[0] for row, one in enumerate(prompts)]
 
     def _generate_alike(
         self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None
     ) -> list[Completion]:
-        ids = torch.tensor([list(prompt.ids) for prompt in prompts], device=self.model.device)
-        start, width = ids.shape[1], sampling.num_beams
+        start = max(len(prompt.ids) for prompt in prompts)
+        gaps = [start - len(prompt.ids) for prompt in prompts]
+        # The repetition penalty counts padding too, so a row is padded with a token that it has anyway.
+        padded = [[prompt.ids[0]] * gap + list(prompt.ids) for prompt, gap in zip(prompts, gaps, strict=True)]
+        ids = torch.tensor(padded, device=self.model.device)
+        mask = torch.tensor([[0] * gap + [1] * (start - gap) for gap in gaps], device=self.model.device)
+        width = sampling.num_beams
 
         def stopped(rows: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             answers = rows[:, start:].tolist()
@@ -71,7 +76,7 @@ class OriginalRunner(Runner):
         with self.using(prompts[0].adapter):
             result = self.model.generate(
                 input_ids=ids,
-                attention_mask=torch.ones_like(ids),
+                attention_mask=mask,
                 generation_config=self._settings(sampling),
                 stopping_criteria=StoppingCriteriaList([stopped]),
                 logits_processor=LogitsProcessorList([finite]),

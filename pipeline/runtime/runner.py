@@ -1,7 +1,7 @@
 """The one interface through which callers run any engine, or the original model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,6 +13,7 @@ from pipeline.errors import ArtifactError, InputError, UnsupportedError
 BASE = -1  # the adapter uid that means no adapter
 # Called with a prompt's index and all of its new tokens so far.
 OnTokens = Callable[[int, list[int]], None]
+SLICE = 256  # positions whose logits are held at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,25 @@ class Runner(ABC):
         self.check_prompt(prompt, "The text to score")
         return require_finite(self._score(prompt))
 
+    @property
+    def longest_text(self) -> int:
+        """How many tokens `score_slices` takes."""
+        return self.limits.max_input_len
+
+    def score_slices(self, prompt: Prompt, *, start: int = 0, decoded: int = 0) -> Iterator[np.ndarray]:
+        """The rows of `score` from `start` on, at most SLICE at a time. Call nothing else until the last has come.
+
+        Where the engine allows it, the last `decoded` tokens go in one at a time, as the tokens of an answer do.
+        """
+        self.check_prompt(replace(prompt, ids=prompt.ids[: self.limits.max_input_len]), "The text to score")
+        self.check_ids(prompt.ids, "The text to score")
+        if prompt.length > self.longest_text:
+            raise InputError(
+                f"The text to score has {prompt.length} tokens; the engine takes {self.longest_text}.",
+                "Shorten it, or rebuild with a larger engine.max_seq_len.",
+            )
+        return map(require_finite, self._score_slices(prompt, start, decoded))
+
     def reset(self) -> None:  # noqa: B027
         """Forget any cached tokens."""
 
@@ -114,6 +134,11 @@ class Runner(ABC):
 
     @abstractmethod
     def _score(self, prompt: Prompt) -> np.ndarray: ...
+
+    def _score_slices(self, prompt: Prompt, start: int, decoded: int) -> Iterator[np.ndarray]:
+        logits = self._score(prompt)
+        for first in range(start, len(logits), SLICE):
+            yield np.array(logits[first : first + SLICE], np.float32)
 
     def __enter__(self) -> Self:
         return self
@@ -167,6 +192,11 @@ class Runner(ABC):
         for wish, asked in wishes.items():
             if asked and sampling.num_beams > 1:
                 raise UnsupportedError(f"Beam search cannot be combined with {wish}.", "Use one beam.")
+
+
+def decoded_tail(length: int) -> int:
+    """How many of a text's last tokens to score one at a time: decoding has kernels of its own."""
+    return min(length // 16, 16)
 
 
 def renumbered(on_tokens: OnTokens | None, first: int) -> OnTokens | None:

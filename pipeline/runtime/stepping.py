@@ -1,7 +1,7 @@
 """The Runner of every engine that computes one step at a time, and the little that such an engine must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from pipeline.errors import UnsupportedError
 from pipeline.manifest import Manifest
 from pipeline.runtime.decoding import decode
-from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling
+from pipeline.runtime.runner import BASE, SLICE, Completion, OnTokens, Prompt, Runner, Sampling, decoded_tail
+
+_PREFILL = 2048  # tokens of a row in one call, since an attention mask grows with their square
 
 
 class Stepper(ABC):
@@ -58,14 +60,17 @@ class Stepper(ABC):
 
 
 class SteppingRunner(Runner):
-    _SCORING_CHUNK = 512
-
     def __init__(self, stepper: Stepper, manifest: Manifest, adapters: int = 0) -> None:
         super().__init__(
             manifest.limits, manifest.vocab_size, manifest.end_ids, adapters=adapters, prompt_table=stepper.prompt_table
         )
         self.stepper = stepper
         self.threads = stepper.threads
+
+    @property
+    def longest_text(self) -> int:
+        """The last token of an answer is never fed to the cache."""
+        return max(self.limits.max_input_len, self.limits.max_seq_len - 1)
 
     def reset(self) -> None:
         self.stepper.start(1)
@@ -80,21 +85,32 @@ class SteppingRunner(Runner):
         done: dict[int, Completion] = {}
         for adapter in dict.fromkeys(prompt.adapter for prompt in prompts):
             group = {index: prompt for index, prompt in enumerate(prompts) if prompt.adapter == adapter}
-            logits = self.stepper.extend(self._start(list(group.values())))
+            logits = self._prefill(self._start(list(group.values())))
             histories = {index: list(prompt.ids) for index, prompt in group.items()}
             done |= decode(self.stepper, logits, histories, sampling, self.end_ids, on_tokens)
         return [done[index] for index in range(len(prompts))]
 
     def _score(self, prompt: Prompt) -> np.ndarray:
+        return np.concatenate(list(self._score_slices(prompt, 0, decoded_tail(prompt.length))))
+
+    def _score_slices(self, prompt: Prompt, start: int, decoded: int) -> Iterator[np.ndarray]:
         (ids,) = self._start([prompt])
-        logits = np.empty((len(ids), self.vocab_size), np.float32)
-        # The last few tokens go in one at a time: decoding has kernels of its own, and alone reads a rounded cache.
-        prefilled = len(ids) - min(len(ids) // 16, 16)
-        for start, end in pairwise([*range(0, prefilled, self._SCORING_CHUNK), prefilled]):
-            logits[start:end] = self.stepper.extend_scoring(ids[start:end])
-        for index in range(prefilled, len(ids)):
-            logits[index] = self.stepper.extend([ids[index : index + 1]])[0]
-        return logits[-len(prompt.ids) :]
+        start += len(ids) - len(prompt.ids)
+        if start:
+            self._prefill([ids[:start]])
+        prefilled = max(len(ids) - decoded, start)
+        for first, end in pairwise([*range(start, prefilled, SLICE), prefilled]):
+            yield self.stepper.extend_scoring(ids[first:end]).copy()
+        for first in range(prefilled, len(ids), SLICE):
+            yield np.stack([self.stepper.extend([[token]])[0].copy() for token in ids[first : first + SLICE]])
+
+    def _prefill(self, rows: list[list[int]]) -> np.ndarray:
+        """Rows may have unequal counts only in the first call, so the later ones take equal pieces of their ends."""
+        later = (min(map(len, rows)) - 1) // _PREFILL * _PREFILL
+        logits = self.stepper.extend([row[: len(row) - later] for row in rows])
+        for left in range(later, 0, -_PREFILL):
+            logits = self.stepper.extend([row[-left:][:_PREFILL] for row in rows])
+        return logits
 
     def _start(self, prompts: list[Prompt]) -> list[list[int]]:
         """Start a row for each prompt, and return its ids with those of its virtual tokens in front."""

@@ -1,5 +1,6 @@
 """The original model under transformers, recorded once for every quantization and engine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.console import working
@@ -11,6 +12,8 @@ from pipeline.sources.locations import locate
 from pipeline.sources.prompts import read_prompts
 from pipeline.specs import ReferenceSpec, ReferenceWork
 from pipeline.stages.workspace import MODEL, REFERENCE, adapter_folders, output, read_spec
+
+_BATCH = 4  # decoding reads every weight for each step, so a few prompts at once cost little more than one
 
 
 def run() -> None:
@@ -36,4 +39,6 @@ def _record(work: ReferenceWork, folder: Path) -> None:
     with working("Loading the original model"):
         model = load_model(MODEL, work.dtype, work.device, trust_remote_code=work.tokenizer.trust_remote_code)
         model = attach_adapters(merge_adapters(model, merged), runtime)
-    make_reference(OriginalRunner(model, ends), tokenizer, windows, prompts, work.golden, folder)
+    runner = OriginalRunner(model, ends)
+    runner.limits = replace(runner.limits, max_batch_size=_BATCH)
+    make_reference(runner, tokenizer, windows, prompts, work.golden, folder)

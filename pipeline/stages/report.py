@@ -3,7 +3,6 @@
 from pipeline.console import working
 from pipeline.engines.verifying import verify_engine
 from pipeline.errors import EnginesmithError
-from pipeline.evaluation.goldens import INDEX
 from pipeline.evaluation.replay import Replay
 from pipeline.evaluation.verdict import Check, judge
 from pipeline.files import read_json, write_json, write_text
@@ -22,12 +21,12 @@ PAGE = "index.html"
 def run() -> None:
     spec, manifest = workspace.read_spec("report", ReportSpec), read_manifest(ENGINE)
     quality, speed, golden = read_json(QUALITY), read_json(SPEED), workspace.golden_folder()
-    approved, checks = _replay_approved(spec.approved_folder) if spec.approved_files else (None, ())
+    approved, check = _replay_approved(spec.approved_folder) if spec.approved_files else (None, None)
     findings = Findings(
         name=spec.name,
         manifest=manifest,
         tokenizer=Tokenizer.read(ENGINE),
-        verdict=judge(quality, speed, spec.thresholds, checks),
+        verdict=judge(quality, speed, spec.thresholds, check, spec.warnings),
         quality=quality,
         speed=speed,
         kl_plot=read_json(KL_PLOT),
@@ -39,12 +38,12 @@ def run() -> None:
     files = {"engine": ENGINE, "goldens": golden, "report": REPORT / PAGE}
     with workspace.output(REPORT) as folder:
         write_text(folder / PAGE, report_page(findings))
-        text = summary(spec.name, manifest, read_json(golden / INDEX), quality, speed, files)
+        text = summary(findings, files)
         write_text(folder / SUMMARY.name, text)
     write_json(VERDICT, findings.verdict)
 
 
-def _replay_approved(folder: str) -> tuple[Replay | None, tuple[Check, ...]]:
+def _replay_approved(folder: str) -> tuple[Replay | None, Check]:
     """Goldens that cannot be replayed fail the verdict and not the stage, so that new ones can be approved."""
     try:
         with working(f"Replaying {folder}"):
@@ -52,5 +51,5 @@ def _replay_approved(folder: str) -> tuple[Replay | None, tuple[Check, ...]]:
     except EnginesmithError as error:
         problem = error.problem.replace(str(locate(folder)), folder)
         reason = f"{folder} cannot be replayed: {problem} `enginesmith approve` replaces it"
-        return None, (Check(name="approved", passed=False, reason=reason),)
-    return replay, (replay.check(folder),)
+        return None, Check(name="approved", passed=False, reason=reason)
+    return replay, replay.check(folder)

@@ -1,0 +1,104 @@
+"""How much of each of the gate's limits a sound build uses. The limits in the code rest on this.
+
+    python benchmarks/tolerances.py MODEL [BUILD ...] [-S OVERRIDE ...] [--json FILE]
+
+A BUILD is ENGINE:FORMAT, where llama.cpp's FORMAT may be one of its own types; the default is all that run on a CPU.
+For each it prints the mean KLs, and the largest share of a limit for each kind of measure. A share above 1 fails.
+"""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import get_args
+from unittest import mock
+
+from scratch import Scratch
+
+from pipeline.console import quiet_libraries
+from pipeline.engines.llama_cpp.options import GgufType
+from pipeline.evaluation.findings import Finding
+from pipeline.evaluation.verdict import finding_limit, judge
+from pipeline.files import read_json
+from pipeline.planning.composition import compose_params, dump_yaml
+from pipeline.specs import ReportSpec
+from pipeline.stages.workspace import CONF, PARAMS, QUALITY, SPECS, read_spec
+
+FORMATS = ("none", "int8", "int4", "int4_awq")
+BUILDS = [
+    *(f"{engine}:{name}" for name in FORMATS for engine in ("openvino", "aoti", "llama_cpp")),
+    "aoti:fp8",
+    *(f"llama_cpp:{name}" for name in get_args(GgufType)),
+]
+SHARED = ("download", "adapters", "reference", "quantize")  # run again only when their spec changes
+
+
+def overrides_of(build: str) -> list[str]:
+    engine, name, *more = build.split(":")
+    if name in get_args(GgufType):
+        return [f"engine={engine}", "quantize=none", f"engine.gguf_type={name}", *more]
+    return [f"engine={engine}", f"quantize={name}", *more]
+
+
+def run_stages(overrides: list[str], done: dict[str, str]) -> None:
+    """In this process, which spares each stage the imports."""
+    PARAMS.write_text(dump_yaml(compose_params(CONF, overrides)[0]))
+    with mock.patch.dict("os.environ", DVC_EXP_NAME="benchmark"):
+        importlib.import_module("pipeline.stages.configure").run()
+    for stage in (*SHARED, "build", "golden", "evaluate"):
+        spec = (SPECS / f"{stage}.json").read_text()
+        if stage not in SHARED or done.get(stage) != spec:
+            importlib.import_module(f"pipeline.stages.{stage}").run()
+        done[stage] = spec
+
+
+def report(build: str) -> dict[str, object]:
+    quality, limits = read_json(QUALITY), read_spec("report", ReportSpec).thresholds
+    verdict = judge(quality, {}, limits)
+    used: dict[str, float] = {}
+    for finding in map(Finding.parse, quality["findings"]):
+        if limit := finding_limit(finding, limits):
+            used[finding.measure] = max(used.get(finding.measure, 0.0), finding.value / limit)
+    total = quality["total"]
+    print(
+        f"{build}: {'passed' if verdict['passed'] else verdict['reasons']}; "
+        f"total.kl {total['kl']:.2g} of {limits.max_total_kl}, top-1 {total['top1']:.3f}, "
+        f"engine.kl {quality['engine']['kl']:.2g} of {limits.max_engine_kl}; "
+        + ", ".join(f"{measure} {share:.2f}" for measure, share in used.items()),
+        flush=True,
+    )
+    return {"build": build, "quality": quality, "limits": limits.plain()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model", help="a hub id, or a folder by its absolute path")
+    parser.add_argument("builds", nargs="*", default=BUILDS)
+    parser.add_argument("-S", dest="overrides", action="append", default=[])
+    parser.add_argument("--json", type=lambda name: Path(name).resolve(), help="append every finding to this file")
+    parser.add_argument("--quick", action="store_true", help="leave out the checks of generation")
+    arguments = parser.parse_args()
+    quiet_libraries()
+    os.environ["TORCHDYNAMO_DISABLE"] = "0"  # `quantize` would switch it off for this process, and `aoti` needs it
+    if arguments.quick:
+        importlib.import_module("pipeline.evaluation.quality").PROBES.clear()
+    done: dict[str, str] = {}
+    root = Path(tempfile.mkdtemp())
+    try:
+        with contextlib.chdir(Scratch(root).root):
+            for build in arguments.builds:
+                run_stages([f"model.source={arguments.model}", *overrides_of(build), *arguments.overrides], done)
+                row = report(build) | {"model": arguments.model, "overrides": arguments.overrides}
+                if arguments.json:
+                    with arguments.json.open("a") as file:
+                        print(json.dumps(row), file=file)
+    finally:
+        shutil.rmtree(root)
+
+
+if __name__ == "__main__":
+    main()

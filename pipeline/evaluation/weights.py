@@ -1,0 +1,123 @@
+"""Holds each tensor of a checkpoint, and its config, to the original's: a lost layer can hide in a mean KL."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from pipeline.console import track
+from pipeline.errors import ArtifactError
+from pipeline.evaluation.allowances import FLOAT, Allowance, allowance, excess
+from pipeline.evaluation.findings import Blame, Finding, NotRun, Result, faults, worst
+from pipeline.evaluation.plain_reader import PlainReader
+from pipeline.models.architecture import NORM_BEFORE, Architecture
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.checkpoint_info import FOLDS_FILE
+from pipeline.models.families import describe
+from pipeline.models.loading import built_in_config
+
+# Fields of a config that do not change what the model computes.
+_INERT = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "*_token_id")
+_SMOOTHED = ("int4_awq", "w4a8_awq", "int8_sq")
+
+
+def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
+    """The simulation and the engine are both made from the checkpoint's config, so they would share its fault."""
+    ours = built_in_config(checkpoint.info.model_config).to_dict()
+    wrong = [
+        f"the checkpoint has {key}={ours.get(key)!r}, and the original {value!r}"
+        for key, value in original.config.to_dict().items()
+        if ours.get(key) != value and not any(fnmatchcase(key, pattern) for pattern in _INERT)
+    ]
+    return faults("weights.config", wrong, "the checkpoint's config is the original's", "quantization")
+
+
+@torch.no_grad()
+def check_checkpoint(checkpoint: Checkpoint, original: Any) -> Result:
+    """`original` is the transformers model, with the merged adapters in it."""
+    model = describe(checkpoint.info.model_config)
+    if checkpoint.info.recipe.format in _SMOOTHED and not isinstance(model, Architecture):
+        return NotRun(name="weights.modules", reason="the smoothing of a family that is not described cannot be undone")
+    shares = dict(_compare(checkpoint, original))
+    found = worst("weights.modules", "share", shares)
+    blame: Blame = "quantization"
+    # The engine's writer reads as `checkpoint` does. If the files themselves are sound, the build is to blame.
+    if found.value > 1 and max(share for _, share in _compare(PlainReader(checkpoint.folder), original)) <= 1:
+        blame = "engine"
+        shares = {f"as the build reads it, {detail}": share for detail, share in shares.items()}
+    return worst("weights.modules", "share", shares, blame)
+
+
+@torch.no_grad()
+def check_requantized(engine: Checkpoint, checkpoint: Checkpoint, allowances: Mapping[str, Allowance]) -> Finding:
+    """For an engine that rounds for itself: the modules in its own file, against the checkpoint's."""
+    shares = {}
+    for name, allowed in track(list(allowances.items()), "Checking the engine's weights"):
+        share = excess(engine.module(name).dequantize(), checkpoint.module(name).dequantize(), allowed)
+        shares[f"{name} in the engine's file, for {allowed.name}"] = share
+    return worst("weights.engine", "share", shares)
+
+
+def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float]]:
+    """A description of each tensor, and its error as a share of what is allowed."""
+    names = {module: name for name, module in original.named_modules()}
+    embedding, head = original.get_input_embeddings(), original.get_output_embeddings()
+    stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
+    ends = {embedding: stored_embedding, head: stored_head}
+    folds = _folds(checkpoint)
+    for module, name in track(list(names.items()), "Checking the weights"):
+        try:
+            if isinstance(module, nn.Linear | Conv1D) or module is embedding:
+                stored = ends.get(module, name)
+                yield from _compare_matrix(checkpoint, stored, module, folds, head=stored == stored_head)
+                continue
+            for key, tensor in module.named_parameters(recurse=False):
+                expected = tensor.float() * folds.get(name, 1)
+                yield _compared(f"{name}.{key}", checkpoint.tensor(f"{name}.{key}"), expected, FLOAT)
+        except ArtifactError:
+            yield f"{name}, which the checkpoint lacks", 1e9
+
+
+def _compare_matrix(
+    checkpoint: Checkpoint, name: str, module: Any, folds: dict[str, Tensor], *, head: bool
+) -> Iterator[tuple[str, float]]:
+    stored, recipe = checkpoint.module(name), checkpoint.info.recipe
+    expected = module.weight.T if isinstance(module, Conv1D) else module.weight
+    # Smoothing multiplies a layer's input, in the norm before it or by a scale of its own, and divides its columns.
+    for scale in (folds.get(name), stored.pre_scale):
+        if scale is not None and scale.shape == expected.shape[1:]:
+            expected = expected / scale
+    spared = any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for pattern in recipe.exclude)
+    allowed = FLOAT if stored.kind == "float" or (spared and not head) else allowance(recipe, head=head)
+    yield _compared(name, stored.dequantize(), expected, allowed)
+    bias = getattr(module, "bias", None)
+    if bias is not None or (stored.bias is not None and not isinstance(module, nn.Embedding)):
+        zeros = torch.zeros(len(expected))
+        ours, theirs = (zeros if one is None else one for one in (stored.bias, bias))
+        yield _compared(f"{name}.bias", ours, theirs, FLOAT)
+
+
+def _compared(name: str, stored: Tensor, expected: Tensor, allowed: Allowance) -> tuple[str, float]:
+    if stored.shape != expected.shape:
+        return f"{name}, which is {list(stored.shape)} and should be {list(expected.shape)}", 1e9
+    ours, theirs = (tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1) for tensor in (stored, expected))
+    return f"{name}, for {allowed.name}", excess(ours, theirs, allowed)
+
+
+def _folds(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The smoothing that went into norms: the factor on each such norm, and on the input of the layers after it."""
+    path = checkpoint.folder / FOLDS_FILE
+    if not path.exists():
+        return {}
+    folds = load_file(path)
+    model = describe(checkpoint.info.model_config)
+    assert isinstance(model, Architecture)
+    for layer in range(model.layers):
+        for role in model.linear_roles:
+            if (name := model.module(role, layer)) in folds:
+                folds[model.module(NORM_BEFORE[role], layer)] = folds[name]
+    return folds
