@@ -32,7 +32,6 @@ def test_an_undescribed_family_equals_transformers_over_several_chunks(zoo):
     model = zoo.model("gemma2", head_dim=16, sliding_window=9, max_position_embeddings=1024, **caps)
     limits = Limits(max_batch_size=2, max_input_len=CHUNK + 40, max_seq_len=CHUNK + 60, max_beam_width=2)
     oracle, long = zoo.original(model), Prompt(tiny.token_rows([CHUNK + 1])[0])
-    oracle.model.set_attn_implementation("eager")  # the default leaves the cap on scores out
     with open_engine(zoo.build("aoti", model, limits=limits)[0]) as runner:
         np.testing.assert_allclose(runner.score(long), oracle.score(long), atol=2e-3)
         for sampling in (GREEDY, replace(GREEDY, num_beams=2)):
@@ -43,7 +42,6 @@ def test_an_undescribed_family_equals_transformers_over_several_chunks(zoo):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mixtral", {}, "num_local_experts"),
         ("bloom", {}, "cannot build this bloom model"),
         ("granite", {"max_position_embeddings": 64, "rope_scaling": {"type": "dynamic", "factor": 4.0}}, "max_seq_len"),
     ],

@@ -19,7 +19,7 @@ from pipeline.files import read_json
 from pipeline.models.adapter_config import check_adapter_config
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.checkpoint_info import FOLDS_FILE
-from pipeline.models.families import describe
+from pipeline.models.family import describe
 from pipeline.models.loading import attach_adapters, load_model
 from pipeline.models.lora import read_adapter
 from pipeline.models.simulation import SimulatedLinear, apply_adapter, simulate
@@ -39,7 +39,7 @@ def logits(model):
         return model(input_ids=torch.tensor([TEXT.ids])).logits[0].numpy()
 
 
-def sizes(model):
+def description(model):
     return describe(read_json(model / "config.json"))
 
 
@@ -47,7 +47,7 @@ def sizes(model):
 def test_each_layer_read_back_computes_what_modelopt_does(zoo, name):
     """Compared on the layers that the export does not smooth again."""
     model, recipe = load_model(zoo.model(), "float32"), recipe_for(name)
-    quantize_model(model, sizes(zoo.model()), recipe, tiny.token_rows([32] * 4, seed=7))
+    quantize_model(model, description(zoo.model()), recipe, tiny.token_rows([32] * 4, seed=7))
     checkpoint = Checkpoint(zoo.checkpoint(zoo.model(), recipe))
     for module in ("model.layers.0.self_attn.o_proj", "model.layers.1.mlp.down_proj"):
         theirs, ours = model.get_submodule(module), SimulatedLinear(checkpoint.module(module), torch.float32, "cpu")
@@ -75,7 +75,7 @@ def test_nvfp4_weights_equal_modelopts_own_decoding(zoo):
 def test_the_fp8_cache_is_simulated_as_modelopt_does(zoo, tmp_path):
     model, recipe = load_model(zoo.model(), "float32"), recipe_for("none", kv_cache="fp8")
     exact = logits(model)
-    quantize_model(model, sizes(zoo.model()), recipe, tiny.token_rows([32] * 4, seed=7))
+    quantize_model(model, description(zoo.model()), recipe, tiny.token_rows([32] * 4, seed=7))
     ours = logits(simulate(Checkpoint(zoo.checkpoint(zoo.model(), recipe))))
     assert kl(logits(model), ours) < 1e-6 < 1e-4 < kl(exact, ours)
 
@@ -119,7 +119,7 @@ def test_excluding_the_layers_that_the_estimate_names_spares_the_most(zoo, tmp_p
     assert whole / 2 < sum(loss["kl"] for loss in losses) < whole * 2
     spared = Checkpoint(zoo.checkpoint(folder, recipe_for("int4", exclude=(fragile, "layers.0.*.k_proj"))))
     assert kl(exact, logits(simulate(spared))) < whole * (1 - losses[0]["share"] / 2)
-    assert [spared.linear(role).kind for role in ("qkv", "o")] == ["float", "int4"]
+    assert [spared.linear(spared.model.blocks[0].linears[role]).kind for role in ("qkv", "o")] == ["float", "int4"]
     with pytest.raises(ConfigError, match="matches no linear layer"):
         zoo.checkpoint(folder, recipe_for("int4", exclude=("lm_hed",)))
 
@@ -127,22 +127,22 @@ def test_excluding_the_layers_that_the_estimate_names_spares_the_most(zoo, tmp_p
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
 def test_an_adapter_over_awq_is_rescaled_for_the_folded_norms(zoo, family):
     """The oracle is PEFT over the same rounded weights, with the smoothing moved back out of the norms."""
-    folder, arch = zoo.model(family), sizes(zoo.model(family))
+    folder, decoder = zoo.model(family), description(zoo.model(family))
     path, adapter = zoo.checkpoint(folder, recipe_for("int4_awq")), zoo.adapter(folder)
     checkpoint, unfolded = Checkpoint(path), load_model(folder, "float32")
-    for layer in range(arch.layers):
-        for role in arch.linear_roles:
-            stored, module = checkpoint.linear(role, layer), unfolded.get_submodule(arch.module(role, layer))
+    for block in decoder.blocks:
+        norms = {name: norm for norm, siblings in block.normed_inputs for name in siblings.modules}
+        for linear in block.modules:
+            stored, module = checkpoint.module(linear.module), unfolded.get_submodule(linear.module)
             weight = stored.dequantize() * (1 if stored.pre_scale is None else stored.pre_scale)
-            if role not in ("o", "down"):
-                norm = "attn_norm" if role[0] in "qkv" else "mlp_norm"
-                weight *= checkpoint.norm(norm, layer)[0] / unfolded.get_submodule(arch.module(norm, layer)).weight
+            if norm := norms.get(linear.module):
+                weight *= checkpoint.norm(norm)[0] / unfolded.get_submodule(norm.module).weight
             module.weight.data = weight.T if family == "gpt2" else weight
     expected, simulated = logits(attach_adapters(unfolded, [adapter])), simulate(checkpoint)
-    apply_adapter(simulated, read_adapter(adapter, arch, path / FOLDS_FILE))
+    apply_adapter(simulated, read_adapter(adapter, decoder, path / FOLDS_FILE))
     np.testing.assert_allclose(logits(simulated), expected, atol=1e-3)
     if family == "llama":
-        apply_adapter(simulated, read_adapter(adapter, arch))
+        apply_adapter(simulated, read_adapter(adapter, decoder))
         assert kl(expected, logits(simulated)) > 1e-3, "the test cannot see a missing rescale"
 
 
@@ -165,7 +165,7 @@ def test_adapter_options_are_honoured_at_run_time(zoo, options):
 def test_what_run_time_refuses_is_merged_as_peft_computes_it(zoo, options):
     adapter = zoo.adapter(zoo.model(), **options)
     with pytest.raises(EnginesmithError, match=r"lora\.mode=merged"):
-        read_adapter(adapter, sizes(zoo.model()))
+        read_adapter(adapter, description(zoo.model()))
     merged = simulate(Checkpoint(zoo.checkpoint(zoo.model(), recipe_for(), merged=(adapter,))))
     np.testing.assert_allclose(
         logits(merged), zoo.original(zoo.model(), [adapter]).score(Prompt(TEXT.ids, 0)), atol=1e-3
@@ -179,7 +179,7 @@ def test_an_unknown_option_a_stray_tensor_and_a_misfit_are_refused(zoo, tmp_path
             check_adapter_config(config | change, "merged", "mine")
     deeper = zoo.adapter(zoo.model(num_hidden_layers=3))
     for adapter in (deeper, zoo.adapter(zoo.model("qwen3"))):
-        for read in (lambda a: read_adapter(a, sizes(zoo.model())), lambda a: zoo.original(zoo.model(), [a])):
+        for read in (lambda a: read_adapter(a, description(zoo.model())), lambda a: zoo.original(zoo.model(), [a])):
             with pytest.raises(EnginesmithError, match="trained on this model"):
                 read(adapter)
     narrow = zoo.build("openvino", zoo.model(), adapters=(zoo.adapter(zoo.model(), target_modules=["v_proj"]),))[0]

@@ -7,18 +7,21 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.engines import registry
 from pipeline.engines.opening import load_adapters, open_engine
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import read_json
 from pipeline.manifest import read_manifest
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.checkpoint_info import CheckpointInfo
+from pipeline.models.family import describe
+from pipeline.models.features import Feature
 from pipeline.models.simulation import apply_adapter, simulate
 from pipeline.runtime.decoding import log_softmax
 from pipeline.runtime.runner import Prompt, Sampling
 from tests import tiny
-from tests.targets import TARGETS
-from tests.zoo import recipe_for
+from tests.targets import REAL_TENSORRT_LLM, TARGETS
+from tests.zoo import LIMITS, recipe_for
 
 TEXT = Prompt(tiny.token_rows([40], seed=1)[0])
 # Unequal lengths, more than one batch, and a real end token inside a prompt.
@@ -37,7 +40,7 @@ def each(values):
 
 
 def families(takes):
-    return [family for family in tiny.FAMILIES if family in takes.families]
+    return [family for family in tiny.FAMILIES if takes.families is None or family in takes.families]
 
 
 def needs(target, capability):
@@ -63,32 +66,116 @@ def simulated_logits(checkpoint, adapter=None):
         return model(input_ids=torch.tensor([TEXT.ids])).logits[0].numpy()
 
 
-@pytest.mark.parametrize(("target", "family"), each(families))
-def test_logits_greedy_and_beams_equal_transformers(zoo, target, family):
-    model = zoo.model(family)
+def description(zoo, case):
+    return describe(read_json(model_of(zoo, case) / "config.json"))
+
+
+def model_of(zoo, case):
+    """`case` is a family, or one of `tiny.VARIANTS`."""
+    family, changes = tiny.VARIANTS.get(case, (case, {}))
+    return zoo.model(family, **changes)
+
+
+# The variants that each engine must refuse, with words of the refusal. It must build all others of its families.
+_TENSORRT_LLM_REFUSES = {
+    "yarn": "yarn",
+    "beta_fast": "yarn",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "sliding_window": "sliding_window=9",
+    "attention_bias": "attention_bias",
+    "hidden_act": "hidden_act",
+    "activation_function": "activation_function",
+    "scale_attn": "scale_attn",
+}
+REFUSED = {
+    "openvino": {},
+    "aoti": {},
+    "llama_cpp": {
+        "sliding_window": "sliding_window=9",
+        "hidden_act": "hidden_act",
+        "activation_function": "activation_function",
+    },
+    "tensorrt_llm": _TENSORRT_LLM_REFUSES,
+}
+
+
+def variants(target):
+    return [case for case, (family, _) in tiny.VARIANTS.items() if family in families(target.takes)]
+
+
+def computed(target):
+    """Each family runs on the default engine, and on those that have a graph of their own for it.
+
+    An engine that writes its graph from the description needs only models that have each feature between them.
+    """
+    built = [case for case in variants(target) if case not in REFUSED[target.engine]]
+    if target.engine == "openvino" or target.takes.families:
+        return families(target.takes) + built
+    return ["llama", "qwen3", "gpt2", "chatglm", *built]
+
+
+def really_computed(target):
+    """The stand-in of TensorRT-LLM is transformers, so running a variant on it would prove nothing."""
+    stand_in = target.engine == "tensorrt_llm" and not REAL_TENSORRT_LLM
+    return families(target.takes) if stand_in else computed(target)
+
+
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [pytest.param(t, case, id=f"{name}-{case}") for name, t in TARGETS.items() for case in really_computed(t)],
+)
+def test_logits_greedy_and_beams_equal_transformers(zoo, target, case):
+    model = model_of(zoo, case)
     oracle = zoo.original(model)
     with open_engine(target.build(zoo, model)[0]) as runner:
         np.testing.assert_allclose(runner.score(TEXT), oracle.score(TEXT), atol=target.logit_tolerance)
-        for sampling in (GREEDY, replace(GREEDY, num_beams=3, length_penalty=1.3)):
-            assert beams(runner, PROMPTS, sampling) == beams(oracle, PROMPTS, sampling)
+        assert beams(runner, PROMPTS, GREEDY) == beams(oracle, PROMPTS, GREEDY)
+        if case in tiny.FAMILIES:
+            search = replace(GREEDY, num_beams=3, length_penalty=1.3)
+            assert beams(runner, PROMPTS, search) == beams(oracle, PROMPTS, search)
+
+
+def test_every_feature_that_an_engine_declares_is_among_its_cases(zoo, target):
+    takes = target.takes
+    declared = frozenset().union(*takes.families.values()) if takes.families else takes.features
+    tested = frozenset().union(*(description(zoo, case).features for case in computed(target)))
+    assert tested == declared - {Feature.OPAQUE}  # which test_aoti.py covers
+
+
+def test_an_engine_refuses_by_name_the_variants_that_it_cannot_compute_and_no_others(zoo, target):
+    refusals = {}
+    for case in variants(target):
+        try:
+            registry.engine(target.engine).check_model(description(zoo, case), LIMITS, target.takes)
+        except UnsupportedError as error:
+            refusals[case] = error.problem
+    expected = {case: words for case, words in REFUSED[target.engine].items() if case in variants(target)}
+    assert refusals.keys() == expected.keys()
+    assert [case for case, words in expected.items() if words not in refusals[case]] == []
 
 
 def formats_and_families(takes):
-    """Each format on Llama, and AWQ, which moves the most tensors, on every family."""
-    everywhere = [f"{family}-int4_awq" for family in families(takes) if "int4_awq" in takes.formats]
-    return sorted({f"llama-{name}" for name in takes.formats if name != "none"} | set(everywhere))
+    """Each format on Llama, and AWQ, which moves the most tensors, on each other way to store the projections."""
+    others = [f"{family}-int4_awq" for family in ("phi3", "gpt2", "chatglm") if family in families(takes)]
+    return [f"llama-{name}" for name in takes.formats if name != "none"] + others
+
+
+STORED_AS = {"int8_sq": "int8", "int4_awq": "int4", "w4a8_awq": "int4"}
 
 
 @pytest.mark.parametrize(("target", "case"), each(formats_and_families))
 def test_each_format_is_read_back_as_exported(zoo, target, case):
     family, name = case.split("-")
+    if target.options.get("backend") == "tensorrt":
+        pytest.skip("this checkpoint layout cannot be simulated")
     head = "int8" if "int8" in target.takes.heads else "none"
     engine, checkpoint = target.build(zoo, zoo.model(family), recipe_for(name, head=head))
-    expected = simulated_logits(checkpoint)
     limit = target.weights_kl if name in ("int8", "int4", "int4_awq") else target.activations_kl
     with open_engine(engine) as runner:
-        assert kl(expected, runner.score(TEXT)) < limit
-    assert kl(zoo.original(zoo.model(family)).score(TEXT), expected) > 1e-5, "nothing was quantized"
+        assert kl(simulated_logits(checkpoint), runner.score(TEXT)) < limit
+    stored = Checkpoint(checkpoint)
+    kinds = {stored.module(linear.module).kind for block in stored.model.blocks for linear in block.modules}
+    assert kinds == {STORED_AS.get(name, name)}
 
 
 def test_several_end_tokens_end_answers_and_beams_early(zoo, target):
@@ -197,7 +284,7 @@ def test_a_runtime_adapter_over_awq_equals_the_simulation(zoo, target):
     model = zoo.model()
     adapter = zoo.adapter(model)
     folder, checkpoint = target.build(zoo, model, recipe_for("int4_awq"), adapters=(adapter,))
-    (rescaled,) = load_adapters(folder, read_json(model / "config.json"), [adapter])
+    (rescaled,) = load_adapters(folder, read_manifest(folder).model, [adapter])
     with open_engine(folder) as runner:
         assert kl(simulated_logits(checkpoint, rescaled), runner.score(replace(TEXT, adapter=0))) < target.weights_kl
 
@@ -245,47 +332,3 @@ def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family):
             kept = kept[:4] + kept[7:] + new
             expected = oracle.score(Prompt(kept))[-3:]
             np.testing.assert_allclose(stepper.extend_scoring(new), expected, atol=target.logit_tolerance)
-
-
-_ORIGINAL = {"original_max_position_embeddings": 32}
-ARITHMETIC = {
-    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
-    "llama3": (
-        "llama",
-        {
-            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-            | _ORIGINAL
-        },
-    ),
-    "yarn": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | _ORIGINAL}),
-    "longrope": (
-        "phi3",
-        {
-            "max_position_embeddings": 1024,
-            "partial_rotary_factor": 0.5,
-            "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4},
-        },
-    ),
-    "sliding_window": ("mistral", {"sliding_window": 9}),
-    "use_sliding_window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-    "attention_bias": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
-    "hidden_act": ("llama", {"hidden_act": "gelu"}),
-    "scale_attn": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 96}),
-}
-
-
-@pytest.mark.parametrize("field", ARITHMETIC)
-def test_a_field_that_changes_the_arithmetic_is_honoured_or_refused_by_name(zoo, target, field):
-    family, changes = ARITHMETIC[field]
-    if family not in target.takes.families:
-        pytest.skip(f"{target.engine} does not take {family}")
-    model = zoo.model(family, **changes)
-    try:
-        folder = target.build(zoo, model)[0]
-    except UnsupportedError as error:
-        assert field.removeprefix("use_") in error.problem
-        return
-    oracle = zoo.original(model)
-    with open_engine(folder) as runner:
-        np.testing.assert_allclose(runner.score(TEXT), oracle.score(TEXT), atol=target.logit_tolerance)
-        assert beams(runner, PROMPTS, GREEDY) == beams(oracle, PROMPTS, GREEDY)

@@ -13,14 +13,13 @@ from pipeline.engines.building import build_engine
 from pipeline.engines.llama_cpp.options import ENGINE
 from pipeline.engines.opening import load_adapters, open_engine
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
-from pipeline.files import read_json
 from pipeline.manifest import read_manifest
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.runner import Prompt
 from tests import tiny
 from tests.targets import TARGETS
-from tests.test_contract import ARITHMETIC, GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
+from tests.test_contract import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.zoo import LIMITS, engine_options, recipe_for, target_for
 
 gguf = pytest.importorskip("gguf", reason=ENGINE.install)
@@ -38,7 +37,8 @@ def test_ggufs_own_decoder_finds_the_checkpoints_integers(zoo, name, group, kind
     folder, checkpoint = TARGET.build(zoo, zoo.model("qwen2"), recipe_for(name, group_size=group, head="int8"))
     written = tensors(folder)
     for role, tensor_name in (("q", "attn_q"), ("o", "attn_output"), ("up", "ffn_up"), ("down", "ffn_down")):
-        tensor, stored = written[f"blk.1.{tensor_name}.weight"], Checkpoint(checkpoint).linear(role, 1)
+        tensor = written[f"blk.1.{tensor_name}.weight"]
+        stored = Checkpoint(checkpoint).linear(read_manifest(folder).model.blocks[1].linears[role])
         blocks = np.array(tensor.data).reshape(-1, gguf.GGML_QUANT_SIZES[tensor.tensor_type][1])
         blocks[:, :2] = np.ones(1, np.float16).view(np.uint8)
         integers = gguf.dequantize(blocks, tensor.tensor_type).reshape(stored.values.shape)
@@ -93,8 +93,8 @@ def test_a_swapped_adapter_follows_scales_folded_into_fused_layers(zoo, family, 
     model = zoo.model(family, **changes)
     built, other = zoo.adapter(model), zoo.adapter(model, seed=1, r=2)
     folder, checkpoint = TARGET.build(zoo, model, recipe_for("int4_awq", head="int8"), adapters=(built,))
-    assert Checkpoint(checkpoint).linear("o").pre_scale is not None
-    (rescaled,) = load_adapters(folder, read_json(model / "config.json"), [other])
+    assert Checkpoint(checkpoint).module(read_manifest(folder).model.blocks[0].mixer.o.module).pre_scale is not None
+    (rescaled,) = load_adapters(folder, read_manifest(folder).model, [other])
     with open_engine(folder, [other]) as runner:
         for uid, adapter in ((0, rescaled), (-1, None)):
             actual = runner.score(replace(TEXT, adapter=uid))
@@ -107,16 +107,15 @@ def test_a_checkpoint_smoothed_for_another_engine_is_refused(zoo, tmp_path):
         build_engine(checkpoint, tmp_path, engine_options("llama_cpp"), LIMITS)
 
 
-_YARN = ARITHMETIC["yarn"][1]["rope_scaling"]
 _LONG = Limits(max_batch_size=3, max_input_len=600, max_seq_len=640, max_beam_width=3)
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("qwen3", {"rope_scaling": _YARN}),
-        ("llama", {"rope_scaling": _YARN | {"beta_fast": 4, "attention_factor": 1.4}}),
-        ARITHMETIC["longrope"],
+        ("qwen3", {"rope_scaling": tiny.YARN}),
+        ("llama", {"rope_scaling": tiny.YARN | {"beta_fast": 4, "attention_factor": 1.4}}),
+        tiny.VARIANTS["partial_rotary_factor"],
     ],
 )
 def test_eviction_under_scaled_rope_equals_a_fresh_pass(zoo, family, changes):
@@ -176,15 +175,14 @@ def test_a_sliding_window_that_covers_the_engine_is_taken_and_never_passed(zoo):
         ("llama", {}, "none", {"gguf_type": "Q4"}, ConfigError, "Q4_K_M"),
         ("llama", {"intermediate_size": 80}, "int8", {}, UnsupportedError, "80 columns"),
         ("qwen2", {"head_dim": 32}, "none", {}, UnsupportedError, "head_dim"),
-        ("qwen2", {"rope_scaling": _YARN | {"beta_fast": 4}}, "none", {}, UnsupportedError, "beta_fast"),
-        ("qwen2", ARITHMETIC["llama3"][1], "none", {}, UnsupportedError, "llama3"),
+        ("qwen2", {"rope_scaling": tiny.YARN | {"beta_fast": 4}}, "none", {}, UnsupportedError, "beta_fast"),
+        ("qwen2", tiny.VARIANTS["llama3"][1], "none", {}, UnsupportedError, "llama3"),
         ("qwen3", {"attention_bias": True}, "none", {}, UnsupportedError, "attention_bias"),
-        ("gpt2", {"activation_function": "relu"}, "none", {}, UnsupportedError, "activation_function"),
     ],
 )
 def test_what_cannot_be_built_is_refused_by_name(zoo, family, changes, name, options, error, named):
     with pytest.raises(error, match=named):
-        ENGINE.check(target_for(zoo.model(family, **changes), engine_options("llama_cpp", **options), recipe_for(name)))
+        TARGET.build(zoo, zoo.model(family, **changes), recipe_for(name), **{"dtype": "auto"} | options)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

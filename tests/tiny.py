@@ -63,6 +63,34 @@ CHATGLM = {
     "torch_dtype": "float32",
 }
 FAMILIES = (*CONFIGS, "chatglm")
+_SHORT = {"original_max_position_embeddings": 32}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _SHORT
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4}
+YARN = {"rope_type": "yarn", "factor": 8.0} | _SHORT
+# A family, and changes to its config that give it features which no model of CONFIGS has. Named by their field.
+VARIANTS = {
+    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
+    "llama3": ("llama", {"rope_scaling": _LLAMA3}),
+    "yarn": ("qwen2", {"rope_scaling": YARN}),
+    "beta_fast": ("llama", {"rope_scaling": YARN | {"beta_fast": 2}}),
+    "partial_rotary_factor": (
+        "phi3",
+        {"max_position_embeddings": 1024, "partial_rotary_factor": 0.5, "rope_scaling": _LONGROPE},
+    ),
+    "longrope": (
+        "phi3",
+        {
+            "max_position_embeddings": 1024,
+            "rope_scaling": _LONGROPE | {"short_factor": [1.0, 3.0] * 4 * WIDTH, "long_factor": [9.0] * 8 * WIDTH},
+        },
+    ),
+    "sliding_window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "attention_bias": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "hidden_act": ("llama", {"hidden_act": "gelu"}),
+    "activation_function": ("gpt2", {"activation_function": "relu", "n_inner": 96}),
+    "scale_attn": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
+}
 
 
 def sentences(count, seed=0):

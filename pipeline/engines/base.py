@@ -7,7 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from pipeline import machine
 from pipeline.config import Config, EngineOptions, Limits, Needs, Recipe
-from pipeline.models.architecture import Sizes
+from pipeline.errors import UnsupportedError
+from pipeline.models.decoder import Model
+from pipeline.models.features import Feature
 
 Options = TypeVar("Options", bound=EngineOptions)
 STRICT_KL = 1e-4
@@ -15,8 +17,10 @@ STRICT_KL = 1e-4
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    families: tuple[str, ...]
-    other_families: bool = False  # takes decoders that transformers knows and `models/families.py` does not
+    features: frozenset[Feature]  # those that it builds
+    # For an engine with fixed graphs: the families that it has one for, and the features that each graph computes.
+    # None: it writes its graph from the description, so it builds a family that it has never heard of.
+    families: Mapping[str, frozenset[Feature]] | None = None
     formats: tuple[str, ...]
     heads: tuple[str, ...] = ("none",)  # values of quantize.head
     kv_caches: tuple[str, ...] = ("none",)  # values of quantize.kv_cache
@@ -42,8 +46,7 @@ class Target(Generic[Options]):
 
     config: Config
     options: Options
-    model: Sizes  # an `Architecture` if the family is known
-    model_config: dict[str, Any]  # the source's config.json
+    model: Model
     recipe: Recipe
     limits: Limits
     runtime_adapters: tuple[dict[str, Any], ...]  # their adapter_config.json
@@ -67,8 +70,28 @@ class Engine(ABC, Generic[Options]):
         missing = [name for name in self.libraries if machine.version(name) is None]
         return [Lack(f"{name} is not installed.", self.install) for name in missing]
 
+    def check_model(self, model: Model, limits: Limits, takes: Capabilities) -> None:
+        """Raise UnsupportedError unless it computes this model, whatever the other settings.
+
+        Planning asks the other engines too, and adds those that agree to the remedy. So name none of them here.
+        """
+        if takes.families is not None and model.family not in takes.families:
+            raise UnsupportedError(
+                f"engine={self.name} does not take the {model.family} family; it takes {', '.join(takes.families)}."
+            )
+        missing = model.features - (takes.features if takes.families is None else takes.families[model.family])
+        if Feature.OPAQUE in missing:
+            raise UnsupportedError(f"engine={self.name} does not take the {model.family} family: it is not described.")
+        for feature in Feature:
+            if feature in missing - {Feature.SLIDING_WINDOW}:
+                raise UnsupportedError(
+                    f"config.json: engine={self.name} does not build {model.family} models with {feature.value}."
+                )
+        if Feature.SLIDING_WINDOW in missing:
+            self._check_window_is_idle(model.described().smallest_window, limits)
+
     def check(self, target: Target[Options]) -> None:
-        """Raise UnsupportedError for whatever the capabilities allow but this engine cannot build."""
+        """Raise an EnginesmithError for settings that the capabilities allow but this engine cannot build."""
 
     def needs(self, target: Target[Options]) -> Needs:
         return Needs()
@@ -107,3 +130,12 @@ class Engine(ABC, Generic[Options]):
     @abstractmethod
     def max_engine_kl(self, target: Target[Options]) -> float:
         """The gate's default for `engine.kl`: a few times what a sound build measures."""
+
+    def _check_window_is_idle(self, window: int | None, limits: Limits) -> None:
+        """A window that no sequence outgrows changes nothing. The last token of one is never fed to the model."""
+        if window and window < max(limits.max_input_len, limits.max_seq_len - 1):
+            raise UnsupportedError(
+                f"config.json: sliding_window={window}, which engine={self.name} ignores, is less than "
+                f"engine.max_seq_len={limits.max_seq_len}.",
+                f"Set engine.max_seq_len={window}, where it changes nothing.",
+            )

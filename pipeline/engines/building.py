@@ -12,7 +12,6 @@ from pipeline.engines.registry import engine, engine_module
 from pipeline.files import copy_files
 from pipeline.manifest import Manifest, hash_files
 from pipeline.models.checkpoint_info import FOLDS_FILE, CheckpointInfo
-from pipeline.models.families import describe
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.runner import BASE, Prompt, Sampling
 from pipeline.sources.repository import local_weight_files, read_origin
@@ -62,10 +61,11 @@ def build_engine(
         engine=options.name,
         options=options.plain(),
         origin=info.origin,
+        model=info.model,
         model_config=info.model_config,
         recipe=info.recipe,
         limits=limits,
-        vocab_size=describe(info.model_config).vocab,
+        vocab_size=info.model.vocab,
         end_ids=info.end_ids,
         adapters=tuple(read_origin(folder) for folder in adapters),
         merged_adapters=info.merged_adapters,

@@ -10,7 +10,7 @@ from pipeline.engines.registry import engine, engine_module, parse_options
 from pipeline.errors import UnsupportedError
 from pipeline.manifest import Manifest, check_files, read_manifest
 from pipeline.models.checkpoint_info import FOLDS_FILE
-from pipeline.models.families import describe
+from pipeline.models.decoder import Model
 from pipeline.models.lora import Adapter, read_adapter
 from pipeline.runtime.runner import Runner
 
@@ -44,7 +44,6 @@ def open_engine(folder: Path, lora_dirs: Sequence[Path] = (), *, verify: bool = 
     return engine_module(manifest.engine, "runner").open_runner(job)
 
 
-def load_adapters(engine_folder: Path, model_config: dict[str, object], folders: Sequence[Path]) -> list[Adapter]:
+def load_adapters(engine_folder: Path, model: Model, folders: Sequence[Path]) -> list[Adapter]:
     """Read PEFT folders, rescaled for the smoothing that this engine's norms hold."""
-    model = describe(model_config)
     return [read_adapter(folder, model, engine_folder / LORA / FOLDS_FILE) for folder in folders]

@@ -1,11 +1,10 @@
-"""The support table of docs/engines.md. `python -m pipeline.engines.support` prints it."""
+"""The support tables of docs/engines.md. `python -m pipeline.engines.support` prints them."""
 
 from pipeline.engines.base import Capabilities
 from pipeline.engines.registry import ENGINES, engine
+from pipeline.models.features import Feature
 
 _ROWS = {
-    "Families": "families",
-    "Other transformers decoders": "other_families",
     "`quantize`": "formats",
     "`quantize.head`": "heads",
     "`quantize.kv_cache`": "kv_caches",
@@ -20,9 +19,23 @@ _ROWS = {
 
 def support_table() -> str:
     declared = [engine(name).capabilities for name in ENGINES]
-    rows = [["", *(f"`{name}`" for name in ENGINES)], ["---"] * (1 + len(ENGINES))]
-    rows += [[label, *(_cell(takes, field) for takes in declared)] for label, field in _ROWS.items()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    settings = [["Families", *(", ".join(takes.families or ["any, by its features"]) for takes in declared)]]
+    settings += [[label, *(_cell(takes, field) for takes in declared)] for label, field in _ROWS.items()]
+    features = [[feature.value, *(_builds(takes, feature) for takes in declared)] for feature in Feature]
+    return f"{_table('', settings)}\n\n{_table('A model with', features)}"
+
+
+def _table(corner: str, rows: list[list[str]]) -> str:
+    header = [corner, *(f"`{name}`" for name in ENGINES)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _builds(takes: Capabilities, feature: Feature) -> str:
+    if feature not in takes.features:
+        return "no"
+    if takes.families is None:
+        return "yes"
+    return ", ".join(family for family, built in takes.families.items() if feature in built)
 
 
 def _cell(takes: Capabilities, field: str) -> str:

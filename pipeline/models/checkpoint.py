@@ -1,6 +1,5 @@
 """Reads ModelOpt's unified checkpoint, one tensor at a time."""
 
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -8,16 +7,15 @@ from safetensors import safe_open
 from torch import Tensor
 
 from pipeline.errors import ArtifactError
-from pipeline.models.architecture import Architecture
 from pipeline.models.checkpoint_info import HEAD_FILE, CheckpointInfo
-from pipeline.models.families import architecture
+from pipeline.models.decoder import Norm, Stack
 from pipeline.models.weights import Kind, Linear, stack, unpack_fp4, unpack_int4
 
 _INPUT_KINDS: dict[str, Kind] = {"fp8": "fp8", "w4a8_awq": "fp8", "int8_sq": "int8", "nvfp4": "nvfp4"}
 
 
 class Checkpoint:
-    """Any family can be read by module name (`tensor`, `module`); a known one also by role (`linear`, `norm`).
+    """Any model can be read by module name (`tensor`, `module`); a `Decoder` also by its parts (`linear`, `norm`).
 
     A quantized output head is in its own file, and takes the place of the original. If the model ties its head to
     its embedding, the quantized head is the embedding too.
@@ -26,18 +24,11 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.info = CheckpointInfo.read(folder)
+        self.model = self.info.model
         self._paths: dict[str, Path] = {}
         for path in [*sorted(folder.glob("model*.safetensors")), *folder.glob(HEAD_FILE)]:
             with safe_open(path, "pt") as file:
                 self._paths.update(dict.fromkeys(file.keys(), path))
-
-    @cached_property
-    def arch(self) -> Architecture:
-        return architecture(self.info.model_config)
-
-    @property
-    def tied(self) -> bool:
-        return bool(self.info.model_config.get("tie_word_embeddings"))
 
     def has(self, name: str) -> bool:
         return name in self._paths
@@ -79,21 +70,27 @@ class Checkpoint:
         """The modules that really hold the embedding and the head, given their names in the model."""
         if not self.has(f"{head}.weight") and self.has("embed_out.weight"):
             head = "embed_out"  # transformers saves GPT-NeoX's head under its old name
-        if not self.tied:
+        if not self.model.tied:
             return embed, head
         shared = head if self.has(f"{head}.weight") else embed
         return shared, shared
 
-    def linear(self, role: str, layer: int = 0) -> Linear:
-        """A linear role, split or stacked as needed. `embed` and `positions` are read as [rows, hidden] too."""
-        if role in ("embed", "head"):
-            return self.module(self.ends(self.arch.module("embed"), self.arch.module("head"))[role == "head"])
-        return stack([self.module(name).rows(rows) for name, rows in self.arch.pieces(role, layer)])
+    def embedding(self) -> Linear:
+        """[vocab, hidden]"""
+        decoder = self.model.described()
+        return self.module(self.ends(decoder.embedding, decoder.head)[0])
 
-    def norm(self, role: str, layer: int = 0) -> tuple[Tensor, Tensor | None]:
+    def head(self) -> Linear:
+        decoder = self.model.described()
+        return self.module(self.ends(decoder.embedding, decoder.head)[1])
+
+    def linear(self, projections: Stack) -> Linear:
+        """Cut from its module, or stacked from several, as needed."""
+        return stack([self.module(part.module).rows(part.span) for part in projections.parts])
+
+    def norm(self, norm: Norm) -> tuple[Tensor, Tensor | None]:
         """float32 weight and bias."""
-        name = self.arch.module(role, layer)
-        return self.tensor(f"{name}.weight").float(), self.optional(f"{name}.bias")
+        return self.tensor(f"{norm.module}.weight").float(), self.optional(f"{norm.module}.bias")
 
     def kv_scales(self, attention: str) -> tuple[Tensor, Tensor] | None:
         """The scalar scales of the FP8 cache of an attention module: keys (after RoPE) and values."""

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline.config import Recipe, Record
+from pipeline.errors import ArtifactError, ConfigError
 from pipeline.files import read_json, write_json
-from pipeline.manifest import Origin
+from pipeline.models.decoder import Model
+from pipeline.sources.origin import Origin
 
 HEAD_FILE = "head.safetensors"
 FOLDS_FILE = "folds.safetensors"
@@ -16,14 +18,19 @@ class CheckpointInfo(Record):
     recipe: Recipe
     origin: Origin
     merged_adapters: tuple[Origin, ...]
-    model_config: dict[str, Any]  # in transformers' terms, whatever the layout
+    model: Model
+    model_config: dict[str, Any]  # for transformers, whatever the layout
     end_ids: tuple[int, ...]
-    dtype: str  # of the source weights
     transposed: tuple[str, ...] = ()  # modules whose weight is stored [in, out]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls.parse(read_json(folder / "checkpoint.json"))
+        try:
+            return cls.parse(read_json(folder / "checkpoint.json"))
+        except ConfigError as error:
+            raise ArtifactError(
+                f"{folder} was made by another release of Enginesmith, or is damaged.", "Run `dvc repro -f quantize`."
+            ) from error
 
     def write(self, folder: Path) -> None:
         write_json(folder / "checkpoint.json", self.plain())

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json
 from pipeline.models.adapter_config import check_adapter_config
-from pipeline.models.architecture import Architecture, Sizes
+from pipeline.models.decoder import Model, Stack
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
@@ -29,25 +29,21 @@ class Delta:
 class Adapter:
     deltas: dict[str, Delta]  # by module name
 
-    def delta(self, arch: Architecture, role: str, layer: int) -> Delta | None:
-        """The update of a linear role, split or stacked as in `Checkpoint.linear`. None if there is none."""
-        pieces = arch.pieces(role, layer)
-        if not any(name in self.deltas for name, _ in pieces):
-            return None
-        if len(pieces) == 1:
-            name, rows = pieces[0]
-            return Delta(self.deltas[name].a, self.deltas[name].b[rows])
-        heights = {arch.module(part, layer): arch.shape(part)[0] for part in arch.linear_roles}
-        a_parts, b_parts, top = [], [], 0
-        for name, _ in pieces:
-            if found := self.deltas.get(name):
+    def delta(self, projections: Stack) -> Delta | None:
+        """The update of a stack, cut or joined as in `Checkpoint.linear`. None if there is none."""
+        height = projections.shape[0]
+        a_parts: list[np.ndarray] = []
+        b_parts: list[np.ndarray] = []
+        top = 0
+        for part in projections.parts:
+            if found := self.deltas.get(part.module):
                 a_parts.append(found.a)
-                b_parts.append(np.pad(found.b, ((top, arch.shape(role)[0] - top - heights[name]), (0, 0))))
-            top += heights[name]
-        return Delta(np.concatenate(a_parts), np.concatenate(b_parts, axis=1))
+                b_parts.append(np.pad(found.b[part.span], ((top, height - top - part.rows), (0, 0))))
+            top += part.rows
+        return Delta(np.concatenate(a_parts), np.concatenate(b_parts, axis=1)) if a_parts else None
 
 
-def read_adapter(folder: Path, model: Sizes, folds: Path | None = None) -> Adapter:
+def read_adapter(folder: Path, model: Model, folds: Path | None = None) -> Adapter:
     """Read a PEFT folder, using every tensor or failing.
 
     `folds` is the checkpoint's record of the smoothing that went into its norms. Such a layer sees its input
@@ -65,12 +61,15 @@ def read_adapter(folder: Path, model: Sizes, folds: Path | None = None) -> Adapt
         halves.setdefault(match[1], {})[match[2]] = tensor.float().numpy()
     if not halves:
         raise InputError(f"Adapter {folder} holds no tensors.", "Save it again with PEFT.")
+    shapes = {linear.module: (linear.rows, linear.columns) for block in model.blocks for linear in block.modules}
+    if not shapes:
+        raise UnsupportedError(f"Run-time LoRA needs a described family, not {model.family}.", "Set lora.mode=merged.")
     deltas = {}
     for module, pair in sorted(halves.items()):
         rank = _pattern(config.get("rank_pattern"), module, config["r"])
         if len(pair) != 2 or len(pair["A"]) != rank or pair["B"].shape[1] != rank:
             raise InputError(f"Adapter {folder}: {module} lacks a pair of rank {rank}.", "Save it again with PEFT.")
-        _check_fit(folder, module, (len(pair["B"]), pair["A"].shape[1]), model)
+        _check_fit(folder, module, (len(pair["B"]), pair["A"].shape[1]), shapes)
         alpha = _pattern(config.get("alpha_pattern"), module, config["lora_alpha"])
         gain = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         deltas[module] = Delta(pair["A"] / scales.get(module, np.float32(1)), pair["B"] * np.float32(gain))
@@ -82,18 +81,14 @@ def _pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
     return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
 
 
-def _check_fit(folder: Path, module: str, shape: tuple[int, int], model: Sizes) -> None:
-    if not isinstance(model, Architecture):
-        raise UnsupportedError(f"Run-time LoRA needs a described family, not {model.family}.", "Set lora.mode=merged.")
-    layer = int(index[1]) if (index := re.search(r"\.(\d+)\.", module)) else model.layers
-    role = next((role for role in model.linear_roles if model.module(role, layer) == module), None)
-    if role is None or layer >= model.layers:
+def _check_fit(folder: Path, module: str, shape: tuple[int, int], shapes: dict[str, tuple[int, int]]) -> None:
+    if module not in shapes:
         raise UnsupportedError(
             f"Adapter {folder} changes {module}, which is no linear layer of this model's decoder.",
             "Check that it was trained on this model. For the embedding or the head, set lora.mode=merged.",
         )
-    if shape != model.shape(role):
+    if shape != shapes[module]:
         raise InputError(
-            f"Adapter {folder}: {module} is {shape}, but the model's is {model.shape(role)}.",
+            f"Adapter {folder}: {module} is {shape}, but the model's is {shapes[module]}.",
             "Use an adapter that was trained on this model.",
         )

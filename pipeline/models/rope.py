@@ -1,10 +1,10 @@
 """Rotary positions: every supported scaling, reduced to fixed frequencies and one magnitude."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import UnsupportedError
+from pipeline.models.decoder import Rope, RopeKind
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 _PARAMETERS = {
@@ -15,32 +15,17 @@ _PARAMETERS = {
     "yarn": {"factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
 }
+_YARN_RAMP = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rope:
-    """Pair i of the first `dims` channels of a head turns by `position * frequencies[i]` and grows by `magnitude`."""
-
-    kind: str
-    theta: float
-    dims: int
-    interleaved: bool  # pairs are (2i, 2i + 1), rather than (i, i + dims / 2)
-    slowdown: tuple[float, ...]  # by how much scaling divides each frequency
-    magnitude: float
-    valid_up_to: int | None  # past this many tokens transformers changes the frequencies
-    parameters: dict[str, Any]
-
-    @property
-    def frequencies(self) -> list[float]:
-        return [self.theta ** (-2 * pair / self.dims) / factor for pair, factor in enumerate(self.slowdown)]
-
-
-def describe_rope(config: dict[str, Any], head_dim: int, *, interleaved: bool, partial: bool) -> Rope:
+def describe_rope(
+    config: dict[str, Any], head_dim: int, *, interleaved: bool, partial: bool, aliases: dict[str, RopeKind]
+) -> Rope:
     """Read the old spelling (`rope_theta`, `rope_scaling`) or the new one (`rope_parameters`)."""
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     kind = given.get("rope_type", given.get("type", "default"))
-    if config["model_type"] == "phi3" and kind in ("su", "yarn"):
-        kind = "longrope"
+    if kind in aliases:
+        kind = aliases[kind]
     if kind not in _PARAMETERS:
         raise UnsupportedError(f"config.json: RoPE scaling of type {kind!r} is not supported.", _supported())
     if unknown := sorted(set(given) - _COMMON - _PARAMETERS[kind]):
@@ -52,12 +37,15 @@ def describe_rope(config: dict[str, Any], head_dim: int, *, interleaved: bool, p
             "transformers rotates whole heads in this family; remove the field if that is right for the model.",
         )
     theta = float(given.get("rope_theta", config.get("rope_theta")) or 10000.0)
-    dims, longest = int(head_dim * share), config["max_position_embeddings"]
+    dims = int(head_dim * share)
+    longest = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", longest)
     factor = given.get("factor") or longest / original
     wavelengths = [2 * math.pi * theta ** (2 * pair / dims) for pair in range(dims // 2)]
 
-    slowdown, magnitude, valid_up_to = [1.0] * len(wavelengths), 1.0, None
+    slowdown = [1.0] * len(wavelengths)
+    magnitude = 1.0
+    valid_up_to = None
     if kind == "linear":
         slowdown = [factor] * len(wavelengths)
     elif kind == "dynamic":
@@ -68,7 +56,8 @@ def describe_rope(config: dict[str, Any], head_dim: int, *, interleaved: bool, p
     elif kind == "yarn":
         slowdown, magnitude = _yarn(given, theta, dims, original, factor)
     elif kind == "longrope":
-        slowdown, valid_up_to = given["short_factor"], original
+        slowdown = given["short_factor"]
+        valid_up_to = int(original)
         magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     return Rope(
         kind=kind,
@@ -78,7 +67,9 @@ def describe_rope(config: dict[str, Any], head_dim: int, *, interleaved: bool, p
         slowdown=tuple(map(float, slowdown)),
         magnitude=given.get("attention_factor") or magnitude,
         valid_up_to=valid_up_to,
-        parameters={**given, "factor": factor, "original_max_position_embeddings": original},
+        factor=factor,
+        original_length=int(original),
+        own_ramp=any(given.get(key) not in (None, default) for key, default in _YARN_RAMP.items()),
     )
 
 
@@ -98,8 +89,9 @@ def _yarn(given: dict[str, Any], theta: float, dims: int, original: int, factor:
     def growth(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = pair_turning(given.get("beta_fast") or 32), pair_turning(given.get("beta_slow") or 1)
-    if given.get("truncate", True):
+    first = pair_turning(given.get("beta_fast") or _YARN_RAMP["beta_fast"])
+    last = pair_turning(given.get("beta_slow") or _YARN_RAMP["beta_slow"])
+    if given.get("truncate", _YARN_RAMP["truncate"]):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dims - 1)
     slowdown = [_blend(1 - (pair - first) / (last - first or 0.001), factor) for pair in range(dims // 2)]

@@ -1,13 +1,15 @@
 """Resolves every `auto`, and refuses what cannot be built, from the config and `config.json` alone."""
 
+from contextlib import suppress
 from typing import Any
 
 from pipeline.config import GROUPED_FORMATS, Config, EngineOptions, HeadFormat, Limits, Recipe
 from pipeline.engines.base import Capabilities, Target
 from pipeline.engines.registry import ENGINES, engine
 from pipeline.errors import ConfigError, UnsupportedError
-from pipeline.models.architecture import Architecture, Sizes
-from pipeline.models.families import describe
+from pipeline.models.decoder import Model
+from pipeline.models.family import describe
+from pipeline.models.features import Feature
 
 _DEFAULT_SEQ_LEN = 2048
 _NVFP4_BLOCK = 16
@@ -30,15 +32,17 @@ def resolve_target(
             f"{config.model.source} is quantized already (its config.json has a quantization_config).",
             "Name the original model; integer weights are never rounded a second time.",
         )
-    model, declared = describe(model_config), engine(options.name)
+    model = describe(model_config)
+    limits = _limits(options, model)
+    declared = engine(options.name)
     takes = declared.takes(options)
-    _check_family(config, options, model, takes)
+    _check_model(options, model, limits, takes)
     if options.dtype not in ("auto", *takes.dtypes):
         raise UnsupportedError(
             f"engine={options.name} does not take engine.dtype={options.dtype}.",
             f"Use auto, {', '.join(takes.dtypes)}.",
         )
-    if runtime_adapters and not (takes.runtime_lora and isinstance(model, Architecture)):
+    if runtime_adapters and (not takes.runtime_lora or Feature.OPAQUE in model.features):
         raise UnsupportedError(
             f"engine={options.name} cannot apply LoRA at run time to {model.family}.", "Set lora.mode=merged."
         )
@@ -46,9 +50,8 @@ def resolve_target(
         config=config,
         options=options,
         model=model,
-        model_config=model_config,
-        recipe=_recipe(config, options, model, takes),
-        limits=_limits(options, model),
+        recipe=_recipe(config, options, model, limits, takes),
+        limits=limits,
         runtime_adapters=runtime_adapters,
     )
     _check_workloads(config, target.limits, takes)
@@ -56,40 +59,46 @@ def resolve_target(
     return target
 
 
-def _other_engines(options: EngineOptions, field: str, value: str) -> str:
-    able = [name for name in ENGINES if name != options.name and value in getattr(engine(name).capabilities, field)]
-    return " or ".join(f"engine={name}" for name in able)
+def _check_model(options: EngineOptions, model: Model, limits: Limits, takes: Capabilities) -> None:
+    try:
+        engine(options.name).check_model(model, limits, takes)
+    except UnsupportedError as error:
+        others = _other_engines(options, model, limits)
+        if not others:
+            remedy = error.remedy or "No other engine builds this model. docs/engines.md lists what each builds."
+        else:
+            remedy = f"{error.remedy} Or use {others}." if error.remedy else f"Use {others}."
+        raise UnsupportedError(error.problem, remedy) from error
 
 
-def _check_family(config: Config, options: EngineOptions, model: Sizes, takes: Capabilities) -> None:
-    if model.family == "chatglm1" and config.reference.enabled:
-        raise UnsupportedError(
-            "transformers has no class for the first ChatGLM, so there can be no reference.", "Use recipe=chatglm-6b."
-        )
-    generic = takes.other_families and model.family != "chatglm1"
-    if model.family not in takes.families and not generic:
-        raise UnsupportedError(
-            f"engine={options.name} does not take the {model.family} family; it takes {', '.join(takes.families)}.",
-            f"Use {_other_engines(options, 'families', model.family) or 'engine=aoti'}.",
-        )
+def _other_engines(options: EngineOptions, model: Model, limits: Limits, **wanted: str) -> str:
+    """Those that agree to build the model. `wanted` names a value that a field of their capabilities must have."""
+    able = []
+    for name in ENGINES:
+        takes = engine(name).capabilities
+        if name == options.name or any(value not in getattr(takes, field) for field, value in wanted.items()):
+            continue
+        with suppress(UnsupportedError):
+            engine(name).check_model(model, limits, takes)
+            able.append(f"engine={name}")
+    return " or ".join(able)
 
 
-def _recipe(config: Config, options: EngineOptions, model: Sizes, takes: Capabilities) -> Recipe:
+def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits, takes: Capabilities) -> Recipe:
     asked, name = config.quantize, options.name
     if asked.format not in takes.formats:
         nearest = next((near for near in _NEAREST.get(asked.format, ()) if near in takes.formats), "none")
-        others = _other_engines(options, "formats", asked.format)
+        others = _other_engines(options, model, limits, formats=asked.format)
         raise UnsupportedError(
             f"engine={name} does not take quantize={asked.format}; it takes {', '.join(takes.formats)}.",
             f"The nearest is quantize={nearest}" + (f"; or keep the format with {others}." if others else "."),
         )
-    # The input of GPT-2's head has a few huge channels, and rounding it costs many times what the body does.
-    safe = asked.format in ("int8", "int4", "int4_awq") and model.family != "gpt2"
+    safe = asked.format in ("int8", "int4", "int4_awq") and not model.head_outliers
     automatic: HeadFormat = "int8" if safe and "int8" in takes.heads else "none"
     head = automatic if asked.head == "auto" else asked.head
     for key, field, value in (("head", "heads", head), ("kv_cache", "kv_caches", asked.kv_cache)):
         if value not in getattr(takes, field):
-            others = _other_engines(options, field, value)
+            others = _other_engines(options, model, limits, **{field: value})
             raise UnsupportedError(
                 f"engine={name} does not take quantize.{key}={value}.",
                 f"Use {' or '.join(getattr(takes, field))}" + (f"; or keep it with {others}." if others else "."),
@@ -108,7 +117,7 @@ def _recipe(config: Config, options: EngineOptions, model: Sizes, takes: Capabil
     )
 
 
-def _group_size(asked: int | str, name: str, model: Sizes, takes: Capabilities) -> int:
+def _group_size(asked: int | str, name: str, model: Model, takes: Capabilities) -> int:
     widths = sorted(model.input_widths)
     fitting = [size for size in takes.group_sizes if not any(width % size for width in widths)]
     if (size := next((size for size in fitting if asked in ("auto", size)), None)) is not None:
@@ -120,10 +129,13 @@ def _group_size(asked: int | str, name: str, model: Sizes, takes: Capabilities) 
     )
 
 
-def _limits(options: EngineOptions, model: Sizes) -> Limits:
-    longest, reason = model.max_positions, "max_position_embeddings"
-    if isinstance(model, Architecture) and model.rope and (model.rope.valid_up_to or longest) < longest:
-        longest, reason = model.rope.valid_up_to or longest, f"{model.rope.kind} RoPE changes its frequencies there"
+def _limits(options: EngineOptions, model: Model) -> Limits:
+    longest = model.max_positions
+    reason = "max_position_embeddings"
+    for rope in model.ropes:
+        if rope.valid_up_to and rope.valid_up_to < longest:
+            longest = rope.valid_up_to
+            reason = f"{rope.kind} RoPE changes its frequencies there"
     sequence = min(_DEFAULT_SEQ_LEN, longest) if options.max_seq_len == "auto" else options.max_seq_len
     if sequence > longest:
         raise UnsupportedError(

@@ -18,8 +18,8 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.config import Recipe
 from pipeline.console import track, working
 from pipeline.errors import ArtifactError
-from pipeline.models.architecture import NORM_BEFORE, Architecture, Sizes
 from pipeline.models.checkpoint_info import FOLDS_FILE, HEAD_FILE
+from pipeline.models.decoder import Model
 from pipeline.models.weights import FP8_MAX
 from pipeline.quantization.recipes import excluded_modules, modelopt_config
 
@@ -30,20 +30,21 @@ _CLIP_SEARCH = {"start_multiplier": 0.64, "stop_multiplier": 1.0, "step_size": 0
 
 
 def quantize_model(
-    model: Any, sizes: Sizes, recipe: Recipe, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
+    model: Any, description: Model, recipe: Recipe, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
 ) -> dict[str, torch.Tensor]:
     """Insert and calibrate the quantizers, in place. `windows` are token rows of one length.
 
     Returns the folds: for each layer whose smoothing went into the norm before it, the factors on its input.
     """
-    head, norms = model.get_output_embeddings(), _norm_weights(model, sizes)
+    head = model.get_output_embeddings()
+    norms = _norm_weights(model, description)
     kinds = (torch.nn.Linear, Conv1D)
     linears = [name for name, module in model.named_modules() if isinstance(module, kinds) and module is not head]
-    excluded = excluded_modules(recipe.exclude, linears, sizes)
+    excluded = excluded_modules(recipe.exclude, linears, description)
     plain: list[str] = []
-    if isinstance(sizes, Architecture) and recipe.format.endswith("awq"):
-        pieces = (sizes.pieces(role, layer) for role in unsmoothed for layer in range(sizes.layers))
-        plain = sorted({name for piece in pieces for name, _ in piece} - set(excluded))
+    if recipe.format.endswith("awq"):
+        stacks = (block.linears[role] for block in description.blocks for role in unsmoothed)
+        plain = sorted({name for stack in stacks for name in stack.modules} - set(excluded))
 
     def forward(_: Any) -> None:
         step = max(1, _BATCH_TOKENS[model.device.type] // len(windows[0]))
@@ -73,7 +74,7 @@ def quantize_model(
         raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
     return {
         name: torch.where(before != 0, after / before, 1.0)
-        for (name, before), after in zip(norms.items(), _norm_weights(model, sizes).values(), strict=True)
+        for (name, before), after in zip(norms.items(), _norm_weights(model, description).values(), strict=True)
         if not before.equal(after)
     }
 
@@ -108,17 +109,13 @@ def export_model(model: Any, recipe: Recipe, folds: dict[str, torch.Tensor], out
         save_file(folds, output / FOLDS_FILE)
 
 
-def _norm_weights(model: Any, sizes: Sizes) -> dict[str, torch.Tensor]:
+def _norm_weights(model: Any, description: Model) -> dict[str, torch.Tensor]:
     """For each linear layer that follows a norm, a copy of that norm's weight."""
-    if not isinstance(sizes, Architecture):
-        return {}
     return {
-        sizes.module(role, layer): model.get_submodule(sizes.module(NORM_BEFORE[role], layer)).weight.to(
-            "cpu", torch.float32, copy=True
-        )
-        for role in sizes.linear_roles
-        if role in NORM_BEFORE
-        for layer in range(sizes.layers)
+        name: model.get_submodule(norm.module).weight.to("cpu", torch.float32, copy=True)
+        for block in description.blocks
+        for norm, siblings in block.normed_inputs
+        for name in siblings.modules
     }
 
 

@@ -9,7 +9,7 @@ import modelopt.torch.quantization as mtq
 
 from pipeline.config import Recipe
 from pipeline.errors import ConfigError
-from pipeline.models.architecture import FUSED, Architecture, Sizes
+from pipeline.models.decoder import Model
 
 _PRESETS = {
     "int8": "INT8_WEIGHT_ONLY_CFG",
@@ -39,7 +39,7 @@ def modelopt_config(recipe: Recipe, disabled: Sequence[str]) -> dict[str, Any]:
     return config
 
 
-def excluded_modules(patterns: Sequence[str], linears: Sequence[str], model: Sizes) -> list[str]:
+def excluded_modules(patterns: Sequence[str], linears: Sequence[str], model: Model) -> list[str]:
     """The layers that `quantize.exclude` spares, with their siblings: engines run q, k and v as one product."""
     spared: set[str] = set()
     for pattern in patterns:
@@ -50,9 +50,8 @@ def excluded_modules(patterns: Sequence[str], linears: Sequence[str], model: Siz
                 f"Names look like {linears[0]}, and * is a wildcard. For the output head, set quantize.head=none.",
             )
         spared |= matches
-    if isinstance(model, Architecture) and model.gated:
-        for layer in range(model.layers):
-            for role in FUSED:
-                siblings = {name for name, _ in model.pieces(role, layer)}
-                spared |= siblings if siblings & spared else set()
+    for block in model.blocks:
+        for _, siblings in block.normed_inputs:
+            if spared.intersection(siblings.modules):
+                spared.update(siblings.modules)
     return sorted(spared)

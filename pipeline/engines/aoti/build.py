@@ -15,41 +15,47 @@ from pipeline.engines.aoti.options import Options, require_compiler
 from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Plan, Setup, Weights, layer_file
 from pipeline.engines.building import BuildJob
 from pipeline.engines.opening import load_adapters
-from pipeline.models.architecture import Architecture
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.families import describe
+from pipeline.models.decoder import Decoder
 from pipeline.models.lora import Adapter
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
     require_compiler()
-    checkpoint, sizes, recipe = Checkpoint(job.checkpoint), describe(job.info.model_config), job.info.recipe
-    device, dtype = job.options.resolved_device, job.options.compute_type(job.info.model_config)
-    model: Any
-    if isinstance(sizes, Architecture):
-        model = DescribedModel(checkpoint, getattr(torch, dtype))
-        ranks = lora_ranks(sizes, load_adapters(job.output, job.info.model_config, job.adapters))
-        parts = 1 if device == "cpu" else 8 if recipe.group_size else 4
+    checkpoint = Checkpoint(job.checkpoint)
+    model = job.info.model
+    recipe = job.info.recipe
+    device = job.options.resolved_device
+    dtype = job.options.compute_type(model)
+    units: Any
+    ranks: dict[str, int] = {}
+    parts = 1
+    if isinstance(model, Decoder):
+        units = DescribedModel(checkpoint, getattr(torch, dtype))
+        ranks = lora_ranks(model, load_adapters(job.output, model, job.adapters))
+        if device == "cuda":
+            parts = 8 if recipe.group_size else 4
     else:
         from pipeline.engines.aoti.traced import TracedModel
 
-        model, ranks, parts = TracedModel(checkpoint, getattr(torch, dtype), job.limits.max_seq_len), {}, 1
+        units = TracedModel(checkpoint, getattr(torch, dtype), job.limits.max_seq_len)
     slots = job.limits.max_batch_size * job.limits.max_beam_width
     setup = Setup(
         device=device,
         dtype=dtype,
         fp8_cache=recipe.kv_cache == "fp8",
-        cache_shape=(2, slots, model.kv_heads, job.limits.max_seq_len, model.head_dim),
+        cache_shape=(2, slots, units.kv_heads, job.limits.max_seq_len, units.head_dim),
         parts=parts,
     )
-    lora = lora_weights(checkpoint.arch, Adapter({}), 0, ranks, setup) if ranks else {}
-    compiler, programs = Compiler(job.output, setup, sizes.hidden), []
-    types = _write(job.output / ENTRY_FILE, model.entry())
-    for layer in track(range(sizes.layers), "Writing layers"):
-        block = model.layer(layer)
-        types += _write(job.output / layer_file(layer), block.tensors)
-        programs.append(compiler.layer(block, lora))
-    head = model.head()
+    lora = lora_weights(model.described(), Adapter({}), 0, ranks, setup) if ranks else {}
+    compiler = Compiler(job.output, setup, model.hidden)
+    programs = []
+    types = _write(job.output / ENTRY_FILE, units.entry())
+    for layer in track(range(model.layers), "Writing layers"):
+        unit = units.layer(layer)
+        types += _write(job.output / layer_file(layer), unit.tensors)
+        programs.append(compiler.layer(unit, lora))
+    head = units.head()
     types += _write(job.output / HEAD_FILE, head.tensors)
     compiler.head(head)
     prefill, decode = zip(*programs, strict=True)

@@ -1,4 +1,4 @@
-"""Compiles blocks into packages, once for each kind."""
+"""Compiles units into packages, once for each kind."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from pipeline import machine
 from pipeline.console import working
 from pipeline.engines.aoti.linears import in_order, place
 from pipeline.engines.aoti.options import MOST_ROWS
-from pipeline.engines.aoti.plan import CHUNK, Block, Setup, Step, Weights, program_file
+from pipeline.engines.aoti.plan import CHUNK, Setup, Step, Unit, Weights, program_file
 from pipeline.files import sha256
 
 
@@ -59,29 +59,29 @@ class Compiler:
             [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
         ]
 
-    def layer(self, block: Block, lora: Weights) -> tuple[str, str]:
+    def layer(self, unit: Unit, lora: Weights) -> tuple[str, str]:
         """The names of the programs for prefill and for decoding. On a CPU they are one."""
-        weights = place(block.tensors, self.setup) | lora
+        weights = place(unit.tensors, self.setup) | lora
         if not self.setup.cuda:
-            return (self._layer("layer", block, weights, rows=True, new=True),) * 2
+            return (self._layer("layer", unit, weights, rows=True, new=True),) * 2
         return (
-            self._layer("prefill", block, weights, rows=False, new=True),
-            self._layer("decode", block, weights, rows=True, new=False),
+            self._layer("prefill", unit, weights, rows=False, new=True),
+            self._layer("decode", unit, weights, rows=True, new=False),
         )
 
-    def head(self, block: Block) -> None:
-        weights = place(block.tensors, self.setup)
+    def head(self, unit: Unit) -> None:
+        weights = place(unit.tensors, self.setup)
 
         def function(inputs: list[Tensor], values: list[Tensor]) -> Tensor:
-            return block.function(inputs[0], dict(zip(sorted(weights), values, strict=True)), self.setup)
+            return unit.function(inputs[0], dict(zip(sorted(weights), values, strict=True)), self.setup)
 
         x = torch.zeros(2, self.hidden, device=self.setup.device)
         tokens = Dim("tokens", min=1, max=max(CHUNK, MOST_ROWS))
-        self._compile("head", self._digest("head", block, weights), function, [x], [{0: tokens}], weights)
+        self._compile("head", self._digest("head", unit, weights), function, [x], [{0: tokens}], weights)
 
-    def _layer(self, job: str, block: Block, weights: Weights, *, rows: bool, new: bool) -> str:
+    def _layer(self, job: str, unit: Unit, weights: Weights, *, rows: bool, new: bool) -> str:
         """`rows` and `new` say which of those two counts may be other than 1."""
-        digest = self._digest(job, block, weights)
+        digest = self._digest(job, unit, weights)
         if digest in self._names:
             return self._names[digest]
         setup, decoding = self.setup, not new
@@ -89,7 +89,7 @@ class Compiler:
 
         def function(inputs: list[Tensor], values: list[Tensor]) -> Tensor:
             named = dict(zip(sorted(weights), values, strict=True))
-            return block.function(inputs[0], Step(*inputs[1:]), named, setup, decoding)
+            return unit.function(inputs[0], Step(*inputs[1:]), named, setup, decoding)
 
         _, slots, _, length, head_dim = setup.cache_shape
         # Inductor tunes its kernels for the sizes of the example.
@@ -110,9 +110,9 @@ class Compiler:
         self._compile(name, digest, function, inputs, shapes, weights)
         return name
 
-    def _digest(self, job: str, block: Block, weights: Weights) -> str:
+    def _digest(self, job: str, unit: Unit, weights: Weights) -> str:
         types = {name: (tensor.shape, str(tensor.dtype)) for name, tensor in weights.items()}
-        facts = [self._context, job, block.kind, types, None if job == "head" else self.setup.plain()]
+        facts = [self._context, job, unit.kind, types, None if job == "head" else self.setup.plain()]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     @torch.no_grad()

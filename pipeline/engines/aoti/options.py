@@ -6,17 +6,45 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline import machine
-from pipeline.config import Device, Dtype, EngineOptions
+from pipeline.config import Device, Dtype, EngineOptions, Limits
 from pipeline.engines.aoti.tolerances import default_engine_kl
 from pipeline.engines.base import Capabilities, Engine, Lack, Target
 from pipeline.errors import UnsupportedError
-from pipeline.models.architecture import Architecture
-from pipeline.models.families import FAMILIES
+from pipeline.models.decoder import Model
+from pipeline.models.features import Feature
 
 MOST_ROWS = 512
 _OLDEST_SM, _OLDEST_FP8_SM = 80, 89
-# Fields of undescribed families that mean experts, latent attention or a recurrent state.
-_FOREIGN_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "mamba_d_state")
+_FEATURES = frozenset(
+    {
+        Feature.OPAQUE,
+        Feature.LEARNED_POSITIONS,
+        Feature.ROPE,
+        Feature.ROPE_INTERLEAVED,
+        Feature.ROPE_PARTIAL,
+        Feature.ROPE_LINEAR,
+        Feature.ROPE_DYNAMIC,
+        Feature.ROPE_LLAMA3,
+        Feature.ROPE_LONGROPE,
+        Feature.ROPE_YARN,
+        Feature.YARN_RAMP,
+        Feature.SLIDING_WINDOW,
+        Feature.ATTENTION_SCALE,
+        Feature.FREE_HEAD_DIM,
+        Feature.QK_NORM,
+        Feature.QKV_BIAS,
+        Feature.OUTPUT_BIAS,
+        Feature.RMS_NORM,
+        Feature.LAYER_NORM,
+        Feature.GATED_MLP,
+        Feature.PLAIN_MLP,
+        Feature.MLP_BIAS,
+        Feature.SILU,
+        Feature.GELU,
+        Feature.GELU_TANH,
+        Feature.RELU,
+    }
+)
 
 
 class Options(EngineOptions):
@@ -26,12 +54,12 @@ class Options(EngineOptions):
     def resolved_device(self) -> str:
         return machine.torch_device(self.device, "engine.device")
 
-    def compute_type(self, model_config: dict[str, Any]) -> Dtype:
+    def compute_type(self, model: Model) -> Dtype:
         if self.dtype != "auto":
             return self.dtype
         if self.resolved_device == "cpu":
             return "float32"
-        return "float16" if (model_config.get("dtype") or model_config.get("torch_dtype")) == "float16" else "bfloat16"
+        return "float16" if model.dtype == "float16" else "bfloat16"
 
 
 def require_compiler() -> None:
@@ -48,8 +76,7 @@ class Aoti(Engine[Options]):
     title = "AOTInductor"
     options = Options
     capabilities = Capabilities(
-        families=FAMILIES,
-        other_families=True,
+        features=_FEATURES,
         formats=("none", "int8", "int4", "int4_awq", "fp8"),
         heads=("none", "int8", "int4", "fp8"),
         kv_caches=("none", "fp8"),
@@ -68,6 +95,11 @@ class Aoti(Engine[Options]):
             return [Lack(error.problem, error.remedy)]
         return super().lacks(options)
 
+    def check_model(self, model: Model, limits: Limits, takes: Capabilities) -> None:
+        super().check_model(model, limits, takes)
+        if Feature.OPAQUE in model.features:
+            _require_built_in_class(model.family)
+
     def check(self, target: Target[Options]) -> None:
         require_compiler()
         if (rows := target.limits.max_batch_size * target.limits.max_beam_width) > MOST_ROWS:
@@ -76,8 +108,6 @@ class Aoti(Engine[Options]):
             )
         if self.device(target.options) == "cuda":
             _check_gpu(target)
-        if not isinstance(target.model, Architecture):
-            _check_undescribed(target)
 
     def device(self, options: Options) -> str:
         return options.resolved_device
@@ -109,17 +139,15 @@ def _check_gpu(target: Target[Options]) -> None:
         )
 
 
-def _check_undescribed(target: Target[Options]) -> None:
-    config, family = target.model_config, target.model.family
-    foreign = [f"{key}={config[key]!r}" for key in _FOREIGN_FIELDS if config.get(key)]
-    kinds = set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
-    if foreign := foreign + [f"layer_types with {kind!r}" for kind in sorted(kinds)]:
+def _require_built_in_class(model_type: str) -> None:
+    """An opaque model is traced through transformers' own class. Only such a model pays for this slow import."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise UnsupportedError(
-            f"config.json: {foreign[0]} is not supported for {family} models.",
-            "engine=aoti takes dense decoders whose only state is a KV cache.",
+            f"engine=aoti does not take the {model_type} family: it is not described, and transformers "
+            f"{machine.version('transformers')} has no class for it. A model's own code cannot be compiled."
         )
-    if target.runtime_adapters:
-        raise UnsupportedError(f"Run-time LoRA needs a described family, not {family}.", "Set lora.mode=merged.")
 
 
 ENGINE = Aoti()

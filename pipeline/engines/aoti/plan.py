@@ -67,8 +67,8 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block:
-    """A layer or the head. Blocks with one `kind` and tensors of the same shapes and types share a program.
+class Unit:
+    """A layer or the head. Units with one `kind` and tensors of the same shapes and types share a program.
 
     A layer is `function(stream, step, weights, setup, decoding)`, and returns the next stream: float32
     [parts, rows, new, hidden], whose sum over the parts is the residual. The head is `function(x, weights, setup)`,

@@ -19,7 +19,6 @@ from pipeline.engines.aoti.replay import StepGraph
 from pipeline.engines.opening import OpenJob, load_adapters
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
 from pipeline.manifest import Manifest
-from pipeline.models.families import architecture
 from pipeline.models.lora import Adapter
 from pipeline.runtime.runner import BASE, Runner
 from pipeline.runtime.stepping import Stepper, SteppingRunner
@@ -221,11 +220,11 @@ def _weights_by_adapter(job: OpenJob[Options], plan: Plan, layers: list[Weights]
     """For each uid, the weight inputs of each layer. The base model is an adapter of zeros."""
     if not job.adapters:
         return {BASE: [in_order(layer) for layer in layers]}
-    arch = architecture(job.manifest.model_config)
-    adapters = [Adapter({}), *load_adapters(job.folder, job.manifest.model_config, job.adapters)]
+    decoder = job.manifest.model.described()
+    adapters = [Adapter({}), *load_adapters(job.folder, decoder, job.adapters)]
     return {
         uid: [
-            in_order(layer | lora_weights(arch, adapter, index, plan.lora_ranks, plan.setup))
+            in_order(layer | lora_weights(decoder, adapter, index, plan.lora_ranks, plan.setup))
             for index, layer in enumerate(layers)
         ]
         for uid, adapter in enumerate(adapters, BASE)

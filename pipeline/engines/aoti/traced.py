@@ -1,4 +1,4 @@
-"""The blocks of any other decoder: transformers' own modules, with our linear layers and our attention put in.
+"""The units of an opaque model: transformers' own modules, with our linear layers and our attention put in.
 
 What surrounds the layers is learned by running the model with its layers switched off.
 """
@@ -21,10 +21,9 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.linears import pack, project
-from pipeline.engines.aoti.plan import Block, Setup, Step, Weights
+from pipeline.engines.aoti.plan import Setup, Step, Unit, Weights
 from pipeline.errors import UnsupportedError
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.families import describe
 from pipeline.models.loading import built_in_config
 
 _IMPLEMENTATION = "enginesmith"
@@ -62,7 +61,8 @@ class _Operations(TorchDispatchMode):
 class TracedModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, length: int) -> None:
         self.checkpoint, self.dtype, self.length = checkpoint, dtype, length
-        self.sizes, self.call = describe(checkpoint.info.model_config), _Call()
+        self.outline = checkpoint.model
+        self.call = _Call()
         AttentionInterface.register(_IMPLEMENTATION, self._attention)
         AttentionMaskInterface.register(_IMPLEMENTATION, lambda local_size=None, **_: _Mask(local_size))
         with self._refusing():
@@ -78,7 +78,7 @@ class TracedModel:
             self._rehearse(0, self._tables(0))
         self.kv_heads, self.head_dim = self.call.attentions[0]["cache"]
 
-    def layer(self, index: int) -> Block:
+    def layer(self, index: int) -> Unit:
         tables = self._tables(index)
         with self._refusing():
             operations = self._rehearse(index, tables)
@@ -87,23 +87,23 @@ class TracedModel:
             raise self._refusal("its layers differ in the shape of their cache")
         settings = attention_settings(found["scale"], found["window"], self.checkpoint.kv_scales(found["module"]))
         tensors = self._tensors(self.layers[index]) | tables | {"attention": settings}
-        kind = f"{self.sizes.family} {found['softcap']} {operations}"
-        return Block(kind=kind, function=partial(self._layer, index), tensors=tensors)
+        kind = f"{self.outline.family} {found['softcap']} {operations}"
+        return Unit(kind=kind, function=partial(self._layer, index), tensors=tensors)
 
-    def head(self) -> Block:
+    def head(self) -> Unit:
         stored = self.checkpoint.ends(self.names[self.embedding], self.names[self.output])[1]
         tensors = pack("head", self.checkpoint.module(stored), self.dtype)
-        self.output.forward = partial(self._linear, "head", self.sizes.vocab, torch.float32)
+        self.output.forward = partial(self._linear, "head", self.outline.vocab, torch.float32)
         for number, module in enumerate(self.closing):
             tensors |= {f"{number}/{name}": tensor for name, tensor in self._tensors(module, f"{number}/").items()}
         with self._refusing(), _Operations() as operations:
             meta = {name: tensor.to("meta") for name, tensor in tensors.items()}
-            self._head(torch.empty(2, self.sizes.hidden, device="meta"), meta, None)
-        return Block(kind=str(operations.seen), function=self._head, tensors=tensors)
+            self._head(torch.empty(2, self.outline.hidden, device="meta"), meta, None)
+        return Unit(kind=str(operations.seen), function=self._head, tensors=tensors)
 
     def entry(self) -> Weights:
         """See `runner.Entry`."""
-        if self.checkpoint.tied:
+        if self.outline.tied:
             return self._entry
         return self._entry | pack("embed", self.checkpoint.module(self.names[self.embedding]), self.dtype)
 
@@ -115,7 +115,7 @@ class TracedModel:
             if module not in (self.layers, self.embedding):
                 stored = {key: self.checkpoint.tensor(f"{self.names[module]}.{key}") for key in module.state_dict()}
                 module.load_state_dict({key: tensor.float() for key, tensor in stored.items()}, assign=True)
-        hidden = self.sizes.hidden
+        hidden = self.outline.hidden
         noise = torch.randn(1, min(8, self.length), hidden, generator=torch.Generator().manual_seed(0))
         (offsets, _), self.arguments, _ = self._without_layers(torch.zeros(1, self.length, hidden))
         (first, last), short, self.closing = self._without_layers(noise)
@@ -130,7 +130,7 @@ class TracedModel:
             first = module(first)
         if not torch.allclose(moved, gain * noise, atol=1e-3) or not torch.allclose(first, last):
             raise self._refusal("it does more around its layers than scale, add positions and normalise")
-        ones = {"weight": torch.ones(self.sizes.vocab, 1, dtype=self.dtype)}
+        ones = {"weight": torch.ones(self.outline.vocab, 1, dtype=self.dtype)}
         embed_gain = functional_call(self.embedding, ones, torch.tensor([0])).float().reshape(())
         self._entry = {name: value for name, value in (("embed_gain", embed_gain), ("input_gain", gain)) if value != 1}
         if offsets.any():
@@ -156,7 +156,7 @@ class TracedModel:
             hook.remove()
         for layer in self.layers:
             del layer.forward
-        if len(inputs) != self.sizes.layers or not all(one.equal(inputs[0]) for one in inputs):
+        if len(inputs) != self.outline.layers or not all(one.equal(inputs[0]) for one in inputs):
             raise self._refusal("its layers are not one plain stack")
         return (inputs[0], output), arguments, closing
 
@@ -186,7 +186,7 @@ class TracedModel:
         """Run a layer on shapes alone. Returns its operations, and leaves its attention's settings in `call`."""
         tensors = {name: tensor.to("meta") for name, tensor in (self._tensors(self.layers[index]) | tables).items()}
         with torch.device("meta"):
-            stream, positions = torch.empty(1, 2, 3, self.sizes.hidden), torch.zeros(2, 3, dtype=torch.int64)
+            stream, positions = torch.empty(1, 2, 3, self.outline.hidden), torch.zeros(2, 3, dtype=torch.int64)
         with _Operations() as operations:
             self._layer(index, stream, Step(*[positions] * len(Step._fields)), tensors, None, False)
         if len(self.call.attentions) != 1:
@@ -248,7 +248,7 @@ class TracedModel:
 
     def _refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
-            f"engine=aoti cannot build this {self.sizes.family} model: {reason}.",
+            f"engine=aoti cannot build this {self.outline.family} model: {reason}.",
             "It takes dense decoders whose layers use transformers' attention interface.",
         )
 

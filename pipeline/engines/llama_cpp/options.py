@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 from pipeline.config import Auto, Count, EngineOptions, Needs
 from pipeline.engines.base import Capabilities, Engine, Target
-from pipeline.engines.llama_cpp.layout import LAYOUTS, OTHER_ENGINES, check_arithmetic
+from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
 from pipeline.engines.llama_cpp.tolerances import default_engine_kl
 from pipeline.errors import ConfigError, UnsupportedError
-from pipeline.models.families import architecture
 
 BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
 _MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
@@ -38,7 +37,8 @@ class LlamaCpp(Engine[Options]):
     title = "llama.cpp"
     options = Options
     capabilities = Capabilities(
-        families=tuple(LAYOUTS),
+        features=frozenset().union(*(layout.features for layout in LAYOUTS.values())),
+        families={family: layout.features for family, layout in LAYOUTS.items()},
         formats=("none", "int8", "int4", "int4_awq"),
         heads=("none", "int8", "int4"),
         # The file has a scale for every 32 columns in any case, so a larger group would save nothing.
@@ -52,36 +52,29 @@ class LlamaCpp(Engine[Options]):
 
     def check(self, target: Target[Options]) -> None:
         _check_options(target)
-        arch, limits, recipe = architecture(target.model_config), target.limits, target.recipe
-        check_arithmetic(arch, target.model_config)
-        # The last token of a sequence is never fed to the model.
-        if (window := arch.smallest_window) and max(limits.max_input_len, limits.max_seq_len - 1) > window:
-            raise UnsupportedError(
-                f"config.json: sliding_window={window}, which llama.cpp ignores for {arch.family} models, is less "
-                f"than engine.max_seq_len={limits.max_seq_len}.",
-                f"Set engine.max_seq_len={window}. For longer texts: {OTHER_ENGINES}",
-            )
+        limits = target.limits
+        recipe = target.recipe
         if (rows := limits.max_batch_size * limits.max_beam_width) > _MAX_SEQUENCES:
             raise UnsupportedError(
                 f"engine.max_batch_size times engine.max_beam_width is {rows}; llama.cpp takes {_MAX_SEQUENCES}.",
                 "Lower one of them.",
             )
-        whole = recipe.format != "none" or target.options.gguf_type
-        widths = arch.input_widths if whole else {arch.hidden} if recipe.head != "none" else set()
+        widths = set()
+        if recipe.format != "none" or target.options.gguf_type:
+            widths = target.model.input_widths
+        elif recipe.head != "none":
+            widths = {target.model.hidden}
         if odd := sorted(width for width in widths if width % BLOCK):
             raise UnsupportedError(
                 f"A layer has {odd[0]} columns, and llama.cpp quantizes in blocks of {BLOCK}.",
-                f"Leave the model unquantized. To quantize it: {OTHER_ENGINES}",
+                "Leave the model unquantized, or choose another engine.",
             )
 
     def needs(self, target: Target[Options]) -> Needs:
-        """The graph has no multiply for AWQ's scales, so each must fold into the rows that make the layer's input."""
         if target.recipe.format != "int4_awq":
             return Needs()
-        model = target.model
-        # Under grouped-query attention one row of v feeds several columns of o. GELU lies between up and down.
-        folds = {"o": model.heads == model.kv_heads, "down": model.gated}
-        return Needs(unsmoothed=tuple(role for role, possible in folds.items() if not possible))
+        roles = (role for block in target.model.blocks for role in unfoldable_roles(block))
+        return Needs(unsmoothed=tuple(dict.fromkeys(roles)))
 
     def portable(self, options: Options) -> bool:
         """llama.cpp's quantizer is compiled for this processor, and its search for scales rounds accordingly."""

@@ -12,7 +12,6 @@ from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, 
 from pipeline.engines.llama_cpp.options import Options
 from pipeline.engines.opening import LORA, OpenJob
 from pipeline.errors import InputError, UnsupportedError
-from pipeline.models.families import architecture
 from pipeline.runtime.runner import BASE, Runner
 from pipeline.runtime.stepping import Stepper, SteppingRunner
 
@@ -23,8 +22,9 @@ def open_runner(job: OpenJob[Options]) -> Runner:
 
 class LlamaStepper(Stepper):
     def __init__(self, job: OpenJob[Options]) -> None:
-        arch = architecture(job.manifest.model_config)
-        self.evicts, self._window = arch.rope is not None, arch.smallest_window
+        decoder = job.manifest.model.described()
+        self.evicts = decoder.positions is None
+        self._window = decoder.smallest_window
         self.threads = thread_count(job.options.threads)
         self._model = Model(job.folder / MODEL_FILE)
         self._adapters = {BASE: None} | dict(enumerate(_load_adapters(self._model, job)))
@@ -98,5 +98,5 @@ def _load_adapters(model: Model, job: OpenJob[Options]) -> list[Any]:
 
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, f"{uid}.gguf") for uid in range(len(job.adapters))]
-        convert_adapters(job.folder, job.manifest.model_config, job.adapters, files, job.options.float_type)
+        convert_adapters(job.folder, job.manifest.model.described(), job.adapters, files, job.options.float_type)
         return [model.load_adapter(file) for file in files]

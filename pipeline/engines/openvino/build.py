@@ -13,7 +13,7 @@ from pipeline.models.checkpoint import Checkpoint
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
-    adapters = load_adapters(job.output, job.info.model_config, job.adapters)
+    adapters = load_adapters(job.output, job.info.model, job.adapters)
     graph = DecoderGraph(Checkpoint(job.checkpoint), adapters, strict=job.options.strict)
     ov.save_model(graph.model(), job.output / MODEL_FILE, compress_to_fp16=False)
     return {"tensor_types": dict(graph.tensor_types), "properties": job.options.properties()}

@@ -7,7 +7,37 @@ from pipeline.config import Auto, EngineOptions, Natural
 from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.openvino.tolerances import default_engine_kl
 from pipeline.errors import ConfigError
-from pipeline.models.families import FAMILIES
+from pipeline.models.features import Feature
+
+_FEATURES = frozenset(
+    {
+        Feature.LEARNED_POSITIONS,
+        Feature.ROPE,
+        Feature.ROPE_INTERLEAVED,
+        Feature.ROPE_PARTIAL,
+        Feature.ROPE_LINEAR,
+        Feature.ROPE_DYNAMIC,
+        Feature.ROPE_LLAMA3,
+        Feature.ROPE_LONGROPE,
+        Feature.ROPE_YARN,
+        Feature.YARN_RAMP,
+        Feature.SLIDING_WINDOW,
+        Feature.ATTENTION_SCALE,
+        Feature.FREE_HEAD_DIM,
+        Feature.QK_NORM,
+        Feature.QKV_BIAS,
+        Feature.OUTPUT_BIAS,
+        Feature.RMS_NORM,
+        Feature.LAYER_NORM,
+        Feature.GATED_MLP,
+        Feature.PLAIN_MLP,
+        Feature.MLP_BIAS,
+        Feature.SILU,
+        Feature.GELU,
+        Feature.GELU_TANH,
+        Feature.RELU,
+    }
+)
 
 
 class Options(EngineOptions):
@@ -29,7 +59,7 @@ class OpenVino(Engine[Options]):
     title = "OpenVINO"
     options = Options
     capabilities = Capabilities(
-        families=FAMILIES,
+        features=_FEATURES,
         formats=("none", "int8", "int4", "int4_awq"),
         heads=("none", "int8", "int4"),
         dtypes=("float32", "float16"),

@@ -10,13 +10,13 @@ import openvino.opset13 as ops
 from pipeline.engines.opening import OpenJob, load_adapters
 from pipeline.engines.openvino.options import Options
 from pipeline.errors import UnsupportedError
-from pipeline.models.families import architecture
+from pipeline.models.decoder import Rope
 from pipeline.models.lora import Adapter
-from pipeline.models.rope import Rope
 from pipeline.runtime.runner import BASE, Runner
 from pipeline.runtime.stepping import Stepper, SteppingRunner
 
 MODEL_FILE = "openvino_model.xml"
+_PRODUCTS = ("qkv", "o", "gate", "up", "down")  # the roles that the graph multiplies by
 
 
 def open_runner(job: OpenJob[Options]) -> Runner:
@@ -25,13 +25,13 @@ def open_runner(job: OpenJob[Options]) -> Runner:
 
 class OpenVinoStepper(Stepper):
     def __init__(self, job: OpenJob[Options]) -> None:
-        self._arch = architecture(job.manifest.model_config)
-        self.evicts = self._arch.rope is not None
+        self._decoder = job.manifest.model.described()
+        self.evicts = self._decoder.positions is None
         core = ov.Core()
         model = core.read_model(job.folder / MODEL_FILE)
         _score_only_the_tail(model)
         slots = [port.any_name for port in model.inputs if port.any_name.startswith("lora.")]
-        adapters = load_adapters(job.folder, job.manifest.model_config, job.adapters)
+        adapters = load_adapters(job.folder, self._decoder, job.adapters)
         self._adapters = {uid: self._lora_inputs(slots, one) for uid, one in enumerate([Adapter({}), *adapters], BASE)}
         # A thread that is pinned to a core has to wait whenever anything else runs there.
         properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
@@ -60,12 +60,13 @@ class OpenVinoStepper(Stepper):
         self._mask, self._parents = self._mask[list(parents)], self._parents[list(parents)]
 
     def evict(self, keep: int, drop: int) -> None:
-        rope = self._arch.rope
-        assert rope is not None
+        if not self.evicts:
+            super().evict(keep, drop)
+        ropes = {f"key.{layer}": block.mixer.rope for layer, block in enumerate(self._decoder.blocks)}
         for state in self._request.query_state():
             kept = np.delete(state.state.data, slice(keep, keep + drop), axis=2)
-            if state.name.startswith("key."):
-                _turn_back(kept[:, :, keep:], rope, drop)
+            if rope := ropes.get(state.name):
+                _rotate_back(kept[:, :, keep:], rope, drop)
             state.state = ov.Tensor(np.ascontiguousarray(kept))
         self._mask = self._mask[:, drop:]
 
@@ -95,21 +96,22 @@ class OpenVinoStepper(Stepper):
 
     def _lora_inputs(self, slots: list[str], adapter: Adapter) -> dict[str, np.ndarray]:
         """A matrix for each of the graph's LoRA inputs; zeros of rank 1 where the adapter has none."""
-        inputs, arch = {}, self._arch
-        for slot in slots:
-            _, layer, role, half = slot.split(".")
-            rows, columns = arch.shape(role)
-            delta = adapter.delta(arch, role, int(layer))
-            zeros = np.zeros((1, columns) if half == "a" else (rows, 1), np.float32)
-            inputs[slot] = np.ascontiguousarray(getattr(delta, half)) if delta else zeros
-        for layer_index in range(arch.layers):
-            for role in ("qkv", "o", "up", "down", *["gate"] * arch.gated):
-                if f"lora.{layer_index}.{role}.a" not in inputs and adapter.delta(arch, role, layer_index):
+        inputs = {}
+        for layer, block in enumerate(self._decoder.blocks):
+            for role, projections in block.linears.items():
+                name = f"lora.{layer}.{role}"
+                delta = adapter.delta(projections)
+                rows, columns = projections.shape
+                if f"{name}.a" in slots:
+                    inputs[f"{name}.a"] = delta.a if delta else np.zeros((1, columns), np.float32)
+                    inputs[f"{name}.b"] = delta.b if delta else np.zeros((rows, 1), np.float32)
+                elif delta and role in _PRODUCTS:
+                    changed = next(module for module in projections.modules if module in adapter.deltas)
                     raise UnsupportedError(
-                        f"The adapter changes {arch.pieces(role, layer_index)[0][0]}, which no built adapter did.",
+                        f"The adapter changes {changed}, which no built adapter did.",
                         "Add it to lora.sources and rebuild.",
                     )
-        return inputs
+        return {name: np.ascontiguousarray(matrix) for name, matrix in inputs.items()}
 
 
 def _score_only_the_tail(model: Any) -> None:
@@ -123,7 +125,7 @@ def _score_only_the_tail(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
-def _turn_back(keys: np.ndarray, rope: Rope, positions: int) -> None:
+def _rotate_back(keys: np.ndarray, rope: Rope, positions: int) -> None:
     """Keys are cached after RoPE, so moving them means rotating them. In place, on [..., head_dim]."""
     angles = -positions * np.array(rope.frequencies)
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

@@ -1,12 +1,12 @@
-"""ChatGLM2 and 3 without their remote code: they are transformers' `GlmForCausalLM` under other names."""
+"""ChatGLM as its makers ship it. Versions 2 and 3 need no remote code: they are transformers' GLM under other names."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
 
 from pipeline.errors import InputError, UnsupportedError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from pipeline.models.decoder import Model
+from pipeline.models.families import glm
+from pipeline.models.family import Family, Json, Tensors, Translation
+from pipeline.models.opaque import describe_opaque
 
 _FIXED = {
     "rmsnorm": True,
@@ -30,7 +30,20 @@ _RENAMES = {
 _QKV = "self_attention.query_key_value"
 
 
-def as_glm_config(config: dict[str, Any]) -> dict[str, Any]:
+def describe(config: Json) -> Model:
+    translated = translate(config)
+    return glm.describe(translated.config) if translated else describe_opaque(config, "chatglm1")
+
+
+def translate(config: Json) -> Translation | None:
+    """None for the first ChatGLM, whose positions have two dimensions. transformers has nothing like it."""
+    if "position_encoding_2d" in config:
+        return None
+    translated = _glm_config(config)
+    return Translation(config=translated, tensors=partial(_glm_tensors, translated))
+
+
+def _glm_config(config: Json) -> Json:
     for key, value in _FIXED.items():
         if config.get(key, value) != value:
             raise UnsupportedError(
@@ -62,9 +75,10 @@ def as_glm_config(config: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"config.json lacks {error}.", "Use the config.json that ChatGLM ships with.") from error
 
 
-def as_glm_tensors(tensors: Iterable[tuple[str, "Tensor"]], glm: dict[str, Any]) -> Iterator[tuple[str, "Tensor"]]:
-    """Rename the makers' tensors and split the fused projection. `glm` is the translated config."""
-    rows = [glm["head_dim"] * glm[key] for key in ("num_attention_heads", "num_key_value_heads", "num_key_value_heads")]
+def _glm_tensors(config: Json, tensors: Tensors) -> Tensors:
+    """Rename the makers' tensors and split the fused projection. `config` is the translated one."""
+    counts = ("num_attention_heads", "num_key_value_heads", "num_key_value_heads")
+    rows = [config["head_dim"] * config[count] for count in counts]
     for name, tensor in tensors:
         if name.endswith("inv_freq"):
             continue
@@ -75,3 +89,6 @@ def as_glm_tensors(tensors: Iterable[tuple[str, "Tensor"]], glm: dict[str, Any])
                 yield name.replace(_QKV, f"self_attn.{letter}_proj"), part.clone()
         else:
             yield name, tensor
+
+
+FAMILY = Family(describe, translate)

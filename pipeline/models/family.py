@@ -1,0 +1,71 @@
+"""Finds a model's family: the module of `families/` that is named after the `model_type` in its config.json.
+
+Nothing imports those modules, so only a model's own family enters the cache keys of its stages.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import InputError, UnsupportedError
+from pipeline.models import families
+from pipeline.models.decoder import Model
+from pipeline.models.opaque import describe_opaque, require_dense
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Json = dict[str, Any]
+Tensors = Iterable[tuple[str, "Tensor"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Translation:
+    """A model that transformers has under another name: its config there, and how its tensors become that class's."""
+
+    config: Json
+    tensors: Callable[[Tensors], Tensors]
+
+
+@dataclass(frozen=True)
+class Family:
+    """A module of `families/` holds one of these as `FAMILY`. Neither function imports torch or transformers."""
+
+    describe: Callable[[Json], Model]
+    translate: Callable[[Json], Translation | None] | None = None
+
+
+def model_types() -> list[str]:
+    """Those that are described."""
+    return sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+
+
+def family_modules(config: Json) -> list[str]:
+    """The module that describes this model, if there is one."""
+    return [f"{families.__name__}.{name}" for name in model_types() if name == config.get("model_type")]
+
+
+def describe(config: Json) -> Model:
+    """What the model computes. Raises an EnginesmithError that names the field, for what cannot be described."""
+    if config.get("is_encoder_decoder") or not isinstance(config.get("model_type"), str):
+        raise UnsupportedError("config.json does not describe a decoder-only model.", "Choose a causal language model.")
+    family = _family(config)
+    try:
+        if family:
+            return family.describe(config)
+        require_dense(config)
+        return describe_opaque(config, config["model_type"])
+    except KeyError as error:
+        raise InputError(f"config.json lacks {error}.", "Check that it is the config of a language model.") from error
+
+
+def translation(config: Json) -> Translation | None:
+    """None if the model is to be loaded as it is."""
+    family = _family(config)
+    return family.translate(config) if family and family.translate else None
+
+
+def _family(config: Json) -> Family | None:
+    return next((importlib.import_module(name).FAMILY for name in family_modules(config)), None)
