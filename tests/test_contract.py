@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from pipeline.engines import registry
 from pipeline.engines.opening import load_adapters, open_engine
@@ -91,6 +92,8 @@ REFUSED = {
     "openvino": {},
     "aoti": {},
     "llama_cpp": {
+        "no_rope_layers": "no_rope_layers",
+        "nope_with_window": "sliding_window=9",
         "sliding_window": "sliding_window=9",
         "hidden_act": "hidden_act",
         "activation_function": "activation_function",
@@ -316,11 +319,22 @@ def test_a_prompt_table_equals_peft_or_is_refused(zoo, target):
         assert plain_answer == beams(runner, [TEXT], GREEDY)[0]
 
 
-@pytest.mark.parametrize("family", ["llama", "chatglm"])
-def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family):
-    """With one layer a cached key depends on its own token alone, so the two must agree."""
+def with_one_attention(model, layer, folder):
+    """A copy in which the attention of every other layer adds nothing."""
+    shutil.copytree(model, folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    for name, tensor in tensors.items():
+        if name.endswith(("o_proj.weight", "self_attention.dense.weight")) and f".{layer}." not in name:
+            tensor.zero_()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(("family", "layer"), [("llama", 1), ("chatglm", 0), ("smollm3", 2), ("smollm3", 3)])
+def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family, layer, tmp_path):
+    """Where one layer attends, a cached key depends on its own token alone, so the two must agree."""
     needs(target, "attention_sinks")
-    model = zoo.model(family, **{"num_layers" if family == "chatglm" else "num_hidden_layers": 1})
+    model = with_one_attention(zoo.model(family), layer, tmp_path / "model")
     oracle, (tokens,) = zoo.original(model), tiny.token_rows([64], seed=5)
     with open_engine(target.build(zoo, model)[0]) as runner:
         stepper, kept = runner.stepper, tokens[:16]

@@ -48,7 +48,9 @@ def test_a_description_has_every_tensor_of_transformers_and_its_defaults(model_t
             module = model.get_submodule(norm.module)
             assert norm.eps == (module.eps if norm.kind == "layer" else module.variance_epsilon)
             described.append(norm.module)
-        assert block.mixer.scale == model.get_submodule(block.mixer.module).scaling
+        attention = model.get_submodule(block.mixer.module)
+        assert block.mixer.scale == attention.scaling
+        assert bool(block.mixer.rope) == getattr(attention, "use_rope", decoder.positions is None)
     with_weights = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
     assert set(filter(None, described)) == with_weights
     assert (decoder.tied, decoder.max_positions) == (config.tie_word_embeddings, config.max_position_embeddings)

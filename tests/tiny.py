@@ -37,6 +37,7 @@ CONFIGS = {
     "qwen2": _SIZES | {"rope_theta": 1e6},
     "qwen3": _SIZES | {"head_dim": 32, "tie_word_embeddings": True},
     "phi3": _SIZES | {"original_max_position_embeddings": 256},
+    "smollm3": _SIZES | {"num_hidden_layers": 4, "rope_theta": 5000.0},
     "gpt2": {"vocab_size": VOCAB, "n_embd": 64 * WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 256}
     | {"bos_token_id": 1, "eos_token_id": END},
 }
@@ -67,7 +68,7 @@ _SHORT = {"original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _SHORT
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4}
 YARN = {"rope_type": "yarn", "factor": 8.0} | _SHORT
-# A family, and changes to its config that give it features which no model of CONFIGS has. Named by their field.
+# A family, and changes to its config that give it features which no model of CONFIGS has.
 VARIANTS = {
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
@@ -85,6 +86,9 @@ VARIANTS = {
             "rope_scaling": _LONGROPE | {"short_factor": [1.0, 3.0] * 4 * WIDTH, "long_factor": [9.0] * 8 * WIDTH},
         },
     ),
+    "no_rope_layers": ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}),
+    "nope_with_window": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    "nope_with_yarn": ("smollm3", {"rope_scaling": YARN}),
     "sliding_window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "attention_bias": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
     "hidden_act": ("llama", {"hidden_act": "gelu"}),

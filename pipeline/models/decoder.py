@@ -259,6 +259,7 @@ class Decoder(_Outline):
         own = present(
             {
                 Feature.LEARNED_POSITIONS: self.positions is not None,
+                Feature.NOPE: self.positions is None and not all(block.mixer.rope for block in self.blocks),
                 Feature.UNEVEN_BLOCKS: len(set(map(_pattern, self.blocks))) > 1 or len(self.ropes) > 1,
             }
         )

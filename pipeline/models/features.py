@@ -11,6 +11,7 @@ class Feature(Enum):
 
     LEARNED_POSITIONS = "learned positions"
     ROPE = "RoPE"
+    NOPE = "layers without RoPE (no_rope_layers)"
     ROPE_INTERLEAVED = "RoPE on neighbouring channels"
     ROPE_PARTIAL = "RoPE on a part of each head (partial_rotary_factor)"
     ROPE_LINEAR = "linear RoPE scaling"

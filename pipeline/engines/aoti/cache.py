@@ -48,7 +48,9 @@ class KvCache:
         """Attention sees only differences of position, so the sinks move forward rather than the rest back.
 
         They are turned from a float32 copy. Turning a rounded key again and again would pile up its errors.
+        `frequencies` is [layers, head_dim / 2].
         """
+        frequencies = frequencies[:, None, None]
         (slot,), (length,) = self.slots, self.lengths
         row = self.tensor[:, :, slot]  # [layers, 2, kv_heads, tokens, head_dim]
         if self._sinks is None or self._sinks.shape[2] != keep:

@@ -20,6 +20,7 @@ _FEATURES = frozenset(
         Feature.OPAQUE,
         Feature.LEARNED_POSITIONS,
         Feature.ROPE,
+        Feature.NOPE,
         Feature.ROPE_INTERLEAVED,
         Feature.ROPE_PARTIAL,
         Feature.ROPE_LINEAR,

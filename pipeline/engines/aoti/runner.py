@@ -119,6 +119,7 @@ class AotiStepper(Stepper):
         self._entry = Entry(entry, head, self._vocab, setup.cache_shape[4])
         self._head_weights, self._weights = in_order(head), _weights_by_adapter(job, plan, layers)
         self.evicts = "frequencies" in entry
+        self._nope = [index for index, block in enumerate(job.manifest.model.blocks) if block.mixer.rope is None]
         self._span = torch.arange(setup.cache_shape[3], device=setup.device)
         self._graphs: dict[tuple[int, int], StepGraph] = {}
         self._pool = torch.cuda.graph_pool_handle() if setup.cuda else None
@@ -155,7 +156,9 @@ class AotiStepper(Stepper):
         if not self.evicts:
             super().evict(keep, drop)
         self._forget_guesses()
-        self._cache.evict(keep, drop, self._entry.frequencies)
+        frequencies = self._entry.frequencies.repeat(len(self._decode), 1)
+        frequencies[self._nope] = 0
+        self._cache.evict(keep, drop, frequencies)
 
     def memory_mb(self) -> float | None:
         return torch.cuda.max_memory_reserved() / 2**20 if self._setup.cuda else None
@@ -191,10 +194,20 @@ class AotiStepper(Stepper):
 
     def _layers(self, programs: list[Any], stream: Tensor, slots: Tensor, positions: Tensor, turned: Tensor) -> Tensor:
         """Returns [rows * new, hidden]."""
-        turn, span = self._entry.turn(turned), self._span[: 1 if self._setup.cuda else max(self._cache.lengths)]
-        for program, cache, weights in zip(programs, self._cache.layers, self._weights[self._adapter], strict=True):
+        span = self._span[: 1 if self._setup.cuda else max(self._cache.lengths)]
+        layers = zip(programs, self._cache.layers, self._turns(turned), self._weights[self._adapter], strict=True)
+        for program, cache, turn, weights in layers:
             (stream,) = program.run([stream, *Step(cache, slots, positions, turn, span), *weights])
         return stream.sum(0).flatten(0, 1)
+
+    def _turns(self, positions: Tensor) -> list[Tensor]:
+        """Each layer's cosines and sines. One without RoPE gets an angle of zero, and needs no program of its own."""
+        turn = self._entry.turn(positions)
+        if not self._nope:
+            return [turn] * len(self._decode)
+        identity = torch.zeros_like(turn)
+        identity[..., 0, :].fill_(1)
+        return [identity if layer in self._nope else turn for layer in range(len(self._decode))]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._head.run([hidden, *self._head_weights])[0]

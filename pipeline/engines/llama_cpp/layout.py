@@ -13,6 +13,7 @@ class Layout:
     features: frozenset[Feature]
     interleaved: bool = False  # how its RoPE pairs channels; see `Rope.interleaved`
     rope_tensors: tuple[str, ...] = ()  # where it reads a divisor for each RoPE frequency, if it does
+    nope_interval: int | None = None  # each layer whose number, from 1, is a multiple of this has no RoPE
 
 
 _OUTPUTS = {"o": "attn_output", "down": "ffn_down"}
@@ -65,6 +66,13 @@ LAYOUTS = {
         tensors=_FUSED,
         features=_USUAL | {Feature.ROPE_INTERLEAVED, Feature.ROPE_PARTIAL, Feature.QKV_BIAS},
         interleaved=True,
+    ),
+    "smollm3": Layout(
+        name="smollm3",
+        tensors=_APART,
+        features=_USUAL | {Feature.NOPE},
+        interleaved=True,
+        nope_interval=4,
     ),
 }
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pipeline.config import Auto, Count, EngineOptions, Needs
+from pipeline.config import Auto, Count, EngineOptions, Limits, Needs
 from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
 from pipeline.engines.llama_cpp.tolerances import default_engine_kl
 from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.models.decoder import Model
 
 BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
 _MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
@@ -49,6 +50,16 @@ class LlamaCpp(Engine[Options]):
     )
     libraries = ("llama-cpp-python", "gguf")
     install = "make install EXTRAS=llama-cpp, or pip install gguf llama-cpp-python"
+
+    def check_model(self, model: Model, limits: Limits, takes: Capabilities) -> None:
+        super().check_model(model, limits, takes)
+        interval = LAYOUTS[model.family].nope_interval
+        for number, block in enumerate(model.blocks, 1):
+            if interval and (block.mixer.rope is None) != (number % interval == 0):
+                raise UnsupportedError(
+                    f"config.json: llama.cpp leaves out RoPE in one of every {interval} layers of {model.family} "
+                    "models, and cannot follow other no_rope_layers or another no_rope_layer_interval."
+                )
 
     def check(self, target: Target[Options]) -> None:
         _check_options(target)
