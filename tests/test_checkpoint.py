@@ -16,6 +16,7 @@ from pipeline.engines.openvino.constants import Matrix
 from pipeline.errors import ArtifactError, ConfigError, EnginesmithError
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.files import read_json
+from pipeline.formats import Scheme
 from pipeline.models.adapter_config import check_adapter_config
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.checkpoint_info import FOLDS_FILE
@@ -70,6 +71,35 @@ def test_nvfp4_weights_equal_modelopts_own_decoding(zoo):
     )
     torch.testing.assert_close(ours, theirs)
     assert 1e-3 < kl(zoo.original(zoo.model()).score(TEXT), logits(simulate(checkpoint))) < 0.3
+
+
+def test_the_checkpoint_lists_the_scheme_of_each_quantized_module(zoo):
+    recipe = recipe_for("w4a8_awq", head="int8", exclude=("layers.0.*", "k_proj", "up_proj"))
+    w4a8 = {"weights": "int4", "group": 32, "inputs": "fp8"}
+    assert read_json(zoo.checkpoint(zoo.model(), recipe) / "checkpoint.json")["schemes"] == {
+        "model.layers.1.self_attn.o_proj": w4a8,
+        "model.layers.1.mlp.down_proj": w4a8,
+        "lm_head": {"weights": "int8", "group": None, "inputs": "float"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"),
+    [
+        (Scheme(), "it is quantized"),
+        (Scheme(weights="int8"), "its weight is torch.uint8"),
+        (Scheme(weights="int4", group=64), "256 scales for 64 rows of 128"),
+        (Scheme(weights="int4", group=32, inputs="fp8"), "no tensor .*input_scale"),
+        (Scheme(weights="nvfp4", group=16), "no tensor .*weight_scale_2"),
+    ],
+)
+def test_tensors_that_contradict_their_scheme_are_not_read(zoo, scheme, message):
+    checkpoint = Checkpoint(zoo.checkpoint(zoo.model(), recipe_for("int4")))
+    name = "model.layers.0.mlp.down_proj"
+    assert checkpoint.module(name).group_size == 32
+    checkpoint.info.schemes[name] = scheme
+    with pytest.raises(ArtifactError, match=message):
+        checkpoint.module(name)
 
 
 def test_the_fp8_cache_is_simulated_as_modelopt_does(zoo, tmp_path):

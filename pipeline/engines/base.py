@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from pipeline import machine
 from pipeline.config import Config, EngineOptions, Limits, Needs, Recipe
 from pipeline.errors import UnsupportedError
+from pipeline.formats import PRESETS, Format, Scheme
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
 
@@ -21,7 +22,8 @@ class Capabilities:
     # For an engine with fixed graphs: the families that it has one for, and the features that each graph computes.
     # None: it writes its graph from the description, so it builds a family that it has never heard of.
     families: Mapping[str, frozenset[Feature]] | None = None
-    formats: tuple[str, ...]
+    schemes: tuple[Scheme, ...] = ()  # those that it runs in the blocks, whichever method made them
+    named_formats: tuple[Format, ...] = ()  # for an engine whose own tools quantize, or ask how it was done
     heads: tuple[str, ...] = ("none",)  # values of quantize.head
     kv_caches: tuple[str, ...] = ("none",)  # values of quantize.kv_cache
     group_sizes: tuple[int, ...] = (128, 64, 32)  # in the order that `auto` tries them
@@ -30,6 +32,13 @@ class Capabilities:
     runtime_lora: bool = False
     attention_sinks: bool = False  # real eviction, for RoPE models
     prompt_table: bool = False
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """The values of `quantize` that it takes."""
+        return tuple(
+            name for name, preset in PRESETS.items() if preset.scheme in self.schemes or name in self.named_formats
+        )
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ from safetensors import safe_open
 from torch import Tensor
 
 from pipeline.errors import ArtifactError
+from pipeline.formats import FLOAT, Scheme
 from pipeline.models.checkpoint_info import HEAD_FILE, CheckpointInfo
 from pipeline.models.decoder import Norm, Stack
-from pipeline.models.weights import Kind, Linear, stack, unpack_fp4, unpack_int4
+from pipeline.models.weights import Linear, stack, unpack_fp4, unpack_int4
 
-_INPUT_KINDS: dict[str, Kind] = {"fp8": "fp8", "w4a8_awq": "fp8", "int8_sq": "int8", "nvfp4": "nvfp4"}
+# The type of each kind of weights in the files. Four-bit values are packed in pairs.
+_FILE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8, "nvfp4": torch.uint8}
+_REQUANTIZE = "Run `dvc repro -f quantize`."
 
 
 class Checkpoint:
@@ -36,34 +39,47 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         """The file is mapped for this tensor alone, so its pages leave memory with the tensor."""
         if name not in self._paths:
-            raise ArtifactError(f"{self.folder} has no tensor {name}.", "Run `dvc repro -f quantize`.")
+            raise ArtifactError(f"{self.folder} has no tensor {name}.", _REQUANTIZE)
         with safe_open(self._paths[name], "pt") as file:
             return file.get_tensor(name)
 
     def optional(self, name: str) -> Tensor | None:
         return self.tensor(name).float() if self.has(name) else None
 
+    def scheme(self, name: str) -> Scheme:
+        return self.info.schemes.get(name, FLOAT)
+
     def module(self, name: str) -> Linear:
-        values, scales = self.tensor(f"{name}.weight"), self.optional(f"{name}.weight_scale")
+        """As its scheme in `checkpoint.json` says. Tensors that contradict the scheme are an error."""
+        scheme = self.scheme(name)
+        values = self.tensor(f"{name}.weight")
         bias = self.optional(f"{name}.bias")
-        if scales is None:
+        if scheme.weights == "float":
+            if values.itemsize == 1 or self.has(f"{name}.weight_scale"):
+                raise self._contradiction(name, "it is quantized")
             return Linear(kind="float", values=values.T if name in self.info.transposed else values, bias=bias)
-        kind: Kind
-        if values.dtype != torch.uint8:
-            kind = "int8" if values.dtype == torch.int8 else "fp8"
-        elif len(values) == len(scales):
-            kind, values, scales = "nvfp4", unpack_fp4(values), scales * self.tensor(f"{name}.weight_scale_2").float()
-        else:
-            kind, values = "int4", unpack_int4(values)
-        input_scale = self.optional(f"{name}.input_scale")
+        if values.dtype != _FILE_TYPES[scheme.weights]:
+            raise self._contradiction(name, f"its weight is {values.dtype}")
+        scales = self.tensor(f"{name}.weight_scale").float()
+        if scheme.weights == "int4":
+            values = unpack_int4(values)
+        elif scheme.weights == "nvfp4":
+            values = unpack_fp4(values)
+            scales = scales * self.tensor(f"{name}.weight_scale_2").float()
+        rows, columns = values.shape
+        groups = columns // (scheme.group or columns)
+        if scheme.weights == "fp8" and scales.numel() == 1:
+            scales = scales.reshape(1).repeat(rows)
+        if scales.numel() != rows * groups:
+            raise self._contradiction(name, f"it has {scales.numel()} scales for {rows} rows of {columns}")
         return Linear(
-            kind=kind,
+            kind=scheme.weights,
             values=values,
-            scales=scales.reshape(1, 1).repeat(len(values), 1) if scales.numel() == 1 else scales.view(len(values), -1),
+            scales=scales.view(rows, groups),
             bias=bias,
             pre_scale=self.optional(f"{name}.pre_quant_scale"),
-            input_scale=None if input_scale is None else input_scale.reshape(()),
-            input_kind="float" if input_scale is None else _INPUT_KINDS[self.info.recipe.format],
+            input_scale=None if scheme.inputs == "float" else self.tensor(f"{name}.input_scale").float().reshape(()),
+            input_kind=scheme.inputs,
         )
 
     def ends(self, embed: str, head: str) -> tuple[str, str]:
@@ -99,3 +115,6 @@ class Checkpoint:
                 keys, values = (self.tensor(f"{attention}.{name}").float().reshape(()) for name in (key, value))
                 return keys, values
         return None
+
+    def _contradiction(self, name: str, fact: str) -> ArtifactError:
+        return ArtifactError(f"{self.folder} should hold {name} as {self.scheme(name)}, but {fact}.", _REQUANTIZE)

@@ -1,11 +1,13 @@
 """`checkpoint.json`: how a checkpoint was made. Every layout has one, beside its tokenizer."""
 
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Self
 
 from pipeline.config import Recipe, Record
 from pipeline.errors import ArtifactError, ConfigError
 from pipeline.files import read_json, write_json
+from pipeline.formats import Scheme
 from pipeline.models.decoder import Model
 from pipeline.sources.origin import Origin
 
@@ -21,6 +23,7 @@ class CheckpointInfo(Record):
     model: Model
     model_config: dict[str, Any]  # for transformers, whatever the layout
     end_ids: tuple[int, ...]
+    schemes: dict[str, Scheme] = field(default_factory=dict)  # by module, in our layout; all others are floats
     transposed: tuple[str, ...] = ()  # modules whose weight is stored [in, out]
 
     @classmethod

@@ -1,15 +1,14 @@
 """One linear layer as a checkpoint stores it, and the arithmetic of each number format."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-Kind = Literal["float", "int8", "int4", "fp8", "nvfp4"]
+from pipeline.formats import NVFP4_GROUP, Kind
+
 FP8_MAX = 448.0
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_FP4_BLOCK = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +89,7 @@ def round_to(kind: Kind, x: Tensor, scale: Tensor) -> Tensor:
     elif kind == "fp8":
         rounded = _round_fp8(scaled)
     else:
-        blocks = scaled.unflatten(-1, (-1, _FP4_BLOCK))
+        blocks = scaled.unflatten(-1, (-1, NVFP4_GROUP))
         steps = _round_fp8(blocks.abs().amax(-1, keepdim=True) / _FP4_VALUES[-1]).clamp(min=2**-9)
         grid = torch.tensor(_FP4_VALUES, device=x.device)
         nearest = torch.bucketize(blocks.abs() / steps, (grid[1:] + grid[:-1]) / 2)

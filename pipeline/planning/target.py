@@ -3,25 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
-from pipeline.config import GROUPED_FORMATS, Config, EngineOptions, HeadFormat, Limits, Recipe
+from pipeline.config import Config, EngineOptions, HeadFormat, Limits, Recipe
 from pipeline.engines.base import Capabilities, Target
 from pipeline.engines.registry import ENGINES, engine
 from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.formats import INT4, INT8, PRESETS
 from pipeline.models.decoder import Model
 from pipeline.models.family import describe
 from pipeline.models.features import Feature
 
 _DEFAULT_SEQ_LEN = 2048
-_NVFP4_BLOCK = 16
-_NEAREST = {
-    "int8": ("fp8", "int4_awq"),
-    "int4": ("int4_awq", "int8", "fp8"),
-    "int4_awq": ("int4", "int8", "fp8"),
-    "int8_sq": ("int8", "fp8"),
-    "fp8": ("int8",),
-    "w4a8_awq": ("int4_awq", "int8"),
-    "nvfp4": ("int4_awq", "int8"),
-}
 
 
 def resolve_target(
@@ -86,14 +77,15 @@ def _other_engines(options: EngineOptions, model: Model, limits: Limits, **wante
 
 def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits, takes: Capabilities) -> Recipe:
     asked, name = config.quantize, options.name
+    preset = PRESETS[asked.format]
     if asked.format not in takes.formats:
-        nearest = next((near for near in _NEAREST.get(asked.format, ()) if near in takes.formats), "none")
+        nearest = next((near for near in preset.nearest if near in takes.formats), "none")
         others = _other_engines(options, model, limits, formats=asked.format)
         raise UnsupportedError(
             f"engine={name} does not take quantize={asked.format}; it takes {', '.join(takes.formats)}.",
             f"The nearest is quantize={nearest}" + (f"; or keep the format with {others}." if others else "."),
         )
-    safe = asked.format in ("int8", "int4", "int4_awq") and not model.head_outliers
+    safe = preset.scheme in (INT8, INT4) and not model.head_outliers
     automatic: HeadFormat = "int8" if safe and "int8" in takes.heads else "none"
     head = automatic if asked.head == "auto" else asked.head
     for key, field, value in (("head", "heads", head), ("kv_cache", "kv_caches", asked.kv_cache)):
@@ -105,9 +97,10 @@ def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits
             )
     if asked.format == "none" and asked.exclude:
         raise ConfigError("quantize.exclude is set, but quantize=none quantizes nothing.", "Set quantize.exclude=[].")
-    if asked.format == "nvfp4" and any(width % _NVFP4_BLOCK for width in model.input_widths):
-        raise UnsupportedError(f"nvfp4 needs layer widths that {_NVFP4_BLOCK} divides.", "Use quantize=fp8.")
-    grouped = asked.format in GROUPED_FORMATS or head == "int4"
+    fixed_group = preset.scheme.group
+    if fixed_group and any(width % fixed_group for width in model.input_widths):
+        raise UnsupportedError(f"{asked.format} needs layer widths that {fixed_group} divides.", "Use quantize=fp8.")
+    grouped = preset.scheme.takes_group_size or head == "int4"
     return Recipe(
         format=asked.format,
         group_size=_group_size(asked.group_size, name, model, takes) if grouped else None,

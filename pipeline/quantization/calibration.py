@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.config import Recipe
 from pipeline.console import track, working
 from pipeline.errors import ArtifactError
+from pipeline.formats import FLOAT, Scheme
 from pipeline.models.checkpoint_info import FOLDS_FILE, HEAD_FILE
 from pipeline.models.decoder import Model
 from pipeline.models.weights import FP8_MAX
@@ -42,7 +43,7 @@ def quantize_model(
     linears = [name for name, module in model.named_modules() if isinstance(module, kinds) and module is not head]
     excluded = excluded_modules(recipe.exclude, linears, description)
     plain: list[str] = []
-    if recipe.format.endswith("awq"):
+    if recipe.method.smoothing == "awq":
         stacks = (block.linears[role] for block in description.blocks for role in unsmoothed)
         plain = sorted({name for stack in stacks for name in stack.modules} - set(excluded))
 
@@ -56,21 +57,19 @@ def quantize_model(
                     "Set engine.dtype=bfloat16, or quantize.device=cpu to calibrate in float32.",
                 )
 
-    head_name = next(name for name, module in model.named_modules() if module is head)
     with torch.no_grad(), working(f"Quantizing to {recipe.format} with ModelOpt"):
-        config = modelopt_config(recipe, [*excluded, *plain, head_name])
+        config = modelopt_config(recipe, [*excluded, *plain, _head_name(model)])
         mtq.quantize(model, config, forward if recipe.calibrated else None)
         for name in plain:
             layer = model.get_submodule(name)
             layer.weight_quantizer.enable()
             max_calibrate(layer, lambda layer: layer.weight_quantizer(layer.weight))
-        if recipe.format.endswith("awq"):
+        if recipe.method.smoothing == "awq":
             # The export would do this, giving siblings one scale and folding it, but it would undo the clipping.
             requantize_resmooth_fused_llm_layers(model)
-        if recipe.format == "int4_awq":
+        if recipe.method.clip:
             _clip(model, forward, recipe)
-    quantizers = (getattr(model.get_submodule(name), "weight_quantizer", None) for name in linears)
-    if recipe.format != "none" and not any(quantizer is not None and quantizer.is_enabled for quantizer in quantizers):
+    if recipe.scheme != FLOAT and not _body_schemes(model, recipe):
         raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
     return {
         name: torch.where(before != 0, after / before, 1.0)
@@ -99,14 +98,31 @@ def _scale_input(scale: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> to
     return inputs[0] * scale
 
 
-def export_model(model: Any, recipe: Recipe, folds: dict[str, torch.Tensor], output: Path) -> None:
-    """Write the checkpoint. This packs the weights in place, so the model is of no use afterwards."""
+def export_model(model: Any, recipe: Recipe, folds: dict[str, torch.Tensor], output: Path) -> dict[str, Scheme]:
+    """Write the checkpoint, and return the scheme of each quantized module.
+
+    This packs the weights in place, so the model is of no use afterwards.
+    """
+    schemes = _body_schemes(model, recipe)
     with torch.no_grad(), working("Exporting the checkpoint"):
-        if recipe.head != "none":
-            _export_head(model, recipe, output)
+        if recipe.head_scheme != FLOAT:
+            schemes[_head_name(model)] = recipe.head_scheme
+            _export_head(model, recipe.head_scheme, output)
         export_hf_checkpoint(model, export_dir=output)
     if folds:
         save_file(folds, output / FOLDS_FILE)
+    return schemes
+
+
+def _body_schemes(model: Any, recipe: Recipe) -> dict[str, Scheme]:
+    """Read from the quantizers, since ModelOpt spares some modules of its own accord."""
+    quantizers = {name: getattr(module, "weight_quantizer", None) for name, module in model.named_modules()}
+    return {name: recipe.scheme for name, found in quantizers.items() if found is not None and found.is_enabled}
+
+
+def _head_name(model: Any) -> str:
+    head = model.get_output_embeddings()
+    return next(name for name, module in model.named_modules() if module is head)
 
 
 def _norm_weights(model: Any, description: Model) -> dict[str, torch.Tensor]:
@@ -119,12 +135,12 @@ def _norm_weights(model: Any, description: Model) -> dict[str, torch.Tensor]:
     }
 
 
-def _export_head(model: Any, recipe: Recipe, output: Path) -> None:
+def _export_head(model: Any, scheme: Scheme, output: Path) -> None:
     """Round to nearest, apart from the body: ModelOpt would smooth it with the body's algorithm, and untie it."""
     head = model.get_output_embeddings()
-    name = next(name for name, module in model.named_modules() if module is head)
-    group = recipe.group_size if recipe.head == "int4" else None
-    bound, layout = {"int8": (127, "int8_wo"), "int4": (7, "int4_awq"), "fp8": (FP8_MAX, "fp8_pc_pt")}[recipe.head]
+    name = _head_name(model)
+    group = scheme.group
+    bound, layout = {"int8": (127, "int8_wo"), "int4": (7, "int4_awq"), "fp8": (FP8_MAX, "fp8_pc_pt")}[scheme.weights]
     values, scales = [], []
     for rows in head.weight.split(_HEAD_ROWS):
         rows = rows.float()

@@ -15,6 +15,7 @@ from pipeline.engines.aoti.options import Options, require_compiler
 from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Plan, Setup, Weights, layer_file
 from pipeline.engines.building import BuildJob
 from pipeline.engines.opening import load_adapters
+from pipeline.formats import FLOAT
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder
 from pipeline.models.lora import Adapter
@@ -76,10 +77,10 @@ def _write(path: Path, tensors: Weights) -> Counter[str]:
 def _emulated(recipe: Recipe, setup: Setup) -> tuple[str, ...]:
     notes = {
         f"Quantized weights are expanded to {setup.dtype} when the engine opens.": (
-            not setup.cuda and (recipe.format, recipe.head) != ("none", "none")
+            not setup.cuda and (recipe.scheme, recipe.head_scheme) != (FLOAT, FLOAT)
         ),
         f"Activations are rounded to FP8, but multiplied in {setup.dtype}.": (
-            recipe.format == "fp8" and (not setup.cuda or setup.dtype == "float32")
+            recipe.scheme.inputs == "fp8" and (not setup.cuda or setup.dtype == "float32")
         ),
         f"Keys and values are rounded to FP8, but kept in {setup.dtype}.": setup.fp8_cache and not setup.cuda,
     }

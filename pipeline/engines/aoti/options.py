@@ -10,6 +10,7 @@ from pipeline.config import Device, Dtype, EngineOptions, Limits
 from pipeline.engines.aoti.tolerances import default_engine_kl
 from pipeline.engines.base import Capabilities, Engine, Lack, Target
 from pipeline.errors import UnsupportedError
+from pipeline.formats import FLOAT, FP8, INT4, INT8
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
 
@@ -78,7 +79,7 @@ class Aoti(Engine[Options]):
     options = Options
     capabilities = Capabilities(
         features=_FEATURES,
-        formats=("none", "int8", "int4", "int4_awq", "fp8"),
+        schemes=(FLOAT, INT8, INT4, FP8),
         heads=("none", "int8", "int4", "fp8"),
         kv_caches=("none", "fp8"),
         dtypes=("float32", "float16", "bfloat16"),
@@ -133,7 +134,7 @@ def _check_gpu(target: Target[Options]) -> None:
         raise UnsupportedError(
             f"engine=aoti needs a GPU of sm_{_OLDEST_SM} or later; {gpu.name} is sm_{gpu.sm}.", "Set engine.device=cpu."
         )
-    if "fp8" in (recipe.format, recipe.kv_cache, recipe.head) and gpu.sm < _OLDEST_FP8_SM:
+    if "fp8" in (recipe.scheme.weights, recipe.head_scheme.weights, recipe.kv_cache) and gpu.sm < _OLDEST_FP8_SM:
         raise UnsupportedError(
             f"FP8 needs a GPU of sm_{_OLDEST_FP8_SM} or later; {gpu.name} is sm_{gpu.sm}.",
             "Use quantize=int8 with quantize.kv_cache=none.",

@@ -20,7 +20,7 @@ from pipeline.engines.llama_cpp.vocabulary import Vocabulary
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder, Norm, Rope
 
-_FILE_TYPES = {"int8": "Q8_0", "int4": "Q4_0", "int4_awq": "Q4_0"}
+_FILE_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def _write_model(path: Path, checkpoint: Checkpoint, gains: RowGains, vocabulary
     info = checkpoint.info
     decoder = info.model.described()
     layout = LAYOUTS[decoder.family]
-    mostly = _FILE_TYPES.get(info.recipe.format, float_type)
+    mostly = _FILE_TYPES.get(info.recipe.scheme.weights, float_type)
     with writing(path, layout.name) as writer:
         writer.add_type(gguf.GGUFType.MODEL)
         writer.add_name(vocabulary.model_name(info.origin.source.rpartition("/")[2]))

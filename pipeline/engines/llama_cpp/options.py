@@ -8,6 +8,7 @@ from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
 from pipeline.engines.llama_cpp.tolerances import default_engine_kl
 from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.formats import FLOAT, INT4, INT8
 from pipeline.models.decoder import Model
 
 BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
@@ -40,7 +41,7 @@ class LlamaCpp(Engine[Options]):
     capabilities = Capabilities(
         features=frozenset().union(*(layout.features for layout in LAYOUTS.values())),
         families={family: layout.features for family, layout in LAYOUTS.items()},
-        formats=("none", "int8", "int4", "int4_awq"),
+        schemes=(FLOAT, INT8, INT4),
         heads=("none", "int8", "int4"),
         # The file has a scale for every 32 columns in any case, so a larger group would save nothing.
         group_sizes=(32, 64, 128),
@@ -71,9 +72,9 @@ class LlamaCpp(Engine[Options]):
                 "Lower one of them.",
             )
         widths = set()
-        if recipe.format != "none" or target.options.gguf_type:
+        if recipe.scheme != FLOAT or target.options.gguf_type:
             widths = target.model.input_widths
-        elif recipe.head != "none":
+        elif recipe.head_scheme != FLOAT:
             widths = {target.model.hidden}
         if odd := sorted(width for width in widths if width % BLOCK):
             raise UnsupportedError(
@@ -82,7 +83,7 @@ class LlamaCpp(Engine[Options]):
             )
 
     def needs(self, target: Target[Options]) -> Needs:
-        if target.recipe.format != "int4_awq":
+        if not target.recipe.rescales_inputs:
             return Needs()
         roles = (role for block in target.model.blocks for role in unfoldable_roles(block))
         return Needs(unsmoothed=tuple(dict.fromkeys(roles)))
@@ -104,7 +105,7 @@ class LlamaCpp(Engine[Options]):
 
 def _check_options(target: Target[Options]) -> None:
     options, recipe = target.options, target.recipe
-    if options.gguf_type and (recipe.format != "none" or recipe.head != "none"):
+    if options.gguf_type and (recipe.scheme != FLOAT or recipe.head_scheme != FLOAT):
         raise ConfigError(
             f"engine.gguf_type={options.gguf_type} would round weights that quantize={recipe.format} with "
             f"quantize.head={recipe.head} has rounded already.",

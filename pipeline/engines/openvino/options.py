@@ -7,6 +7,7 @@ from pipeline.config import Auto, EngineOptions, Natural
 from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.openvino.tolerances import default_engine_kl
 from pipeline.errors import ConfigError
+from pipeline.formats import FLOAT, INT4, INT8
 from pipeline.models.features import Feature
 
 _FEATURES = frozenset(
@@ -61,7 +62,7 @@ class OpenVino(Engine[Options]):
     options = Options
     capabilities = Capabilities(
         features=_FEATURES,
-        formats=("none", "int8", "int4", "int4_awq"),
+        schemes=(FLOAT, INT8, INT4),
         heads=("none", "int8", "int4"),
         dtypes=("float32", "float16"),
         runtime_lora=True,
