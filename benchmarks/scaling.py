@@ -14,7 +14,7 @@ from pathlib import Path
 
 from scratch import Cost, Scratch, timed
 
-from pipeline.models.families import describe
+from pipeline.models.family import describe
 
 SHAPES = {"small": (576, 1536, 30, 9, 3), "large": (2048, 5632, 28, 32, 8)}
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -10,6 +10,7 @@ from annotated_types import Ge, Gt, Le, MinLen
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from pipeline.errors import ConfigError
+from pipeline.formats import FLOAT, PRESETS, Format, Method, Preset, Scheme
 
 Auto = Literal["auto"]
 Count = Annotated[int, Gt(0)]
@@ -19,12 +20,8 @@ Share = Annotated[float, Ge(0), Le(1)]
 Text = Annotated[str, MinLen(1)]
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["float32", "float16", "bfloat16"]
-Format = Literal["none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"]
 HeadFormat = Literal["none", "int8", "int4", "fp8"]
 KvFormat = Literal["none", "fp8"]
-
-GROUPED_FORMATS = ("int4", "int4_awq", "w4a8_awq")
-CALIBRATED_FORMATS = ("int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -212,12 +209,36 @@ class Recipe(Record):
         return not self.format == self.head == self.kv_cache == "none"
 
     @property
+    def preset(self) -> Preset:
+        return PRESETS[self.format]
+
+    @property
+    def method(self) -> Method:
+        return self.preset.method
+
+    @property
+    def scheme(self) -> Scheme:
+        """Of the blocks' modules, but for those that are excluded."""
+        return self._grouped(self.preset.scheme)
+
+    @property
+    def head_scheme(self) -> Scheme:
+        return FLOAT if self.head == "none" else self._grouped(Scheme(weights=self.head))
+
+    @property
+    def rescales_inputs(self) -> bool:
+        return self.method.smoothing != "none"
+
+    @property
     def rounds_activations(self) -> bool:
-        return self.format in ("int8_sq", "fp8", "w4a8_awq", "nvfp4") or self.kv_cache != "none"
+        return self.scheme.inputs != "float" or self.kv_cache != "none"
 
     @property
     def calibrated(self) -> bool:
-        return self.format in CALIBRATED_FORMATS or self.kv_cache != "none"
+        return self.preset.calibrated or self.kv_cache != "none"
+
+    def _grouped(self, scheme: Scheme) -> Scheme:
+        return dataclasses.replace(scheme, group=self.group_size) if scheme.takes_group_size else scheme
 
 
 class Limits(Record):
@@ -236,7 +257,7 @@ class Needs(Record):
     layout: str = "huggingface"
     # The type to calibrate and export in. None leaves it to `quantize`: float32 on a CPU, 16 bits on a GPU.
     dtype: Dtype | None = None
-    # Roles (see models/architecture.py) whose input the engine cannot rescale, so AWQ must leave them alone.
+    # Roles (see `Block.linears`) whose input the engine cannot rescale, so AWQ must leave them alone.
     unsmoothed: tuple[str, ...] = ()
     # `one`: the engine ignores calibrated scales of an FP8 cache, so the checkpoint and its simulation must have 1.
     kv_scales: Literal["calibrated", "one"] = "calibrated"

@@ -8,18 +8,13 @@ from typing import Any
 from pipeline.config import Limits, Recipe, Record
 from pipeline.errors import ArtifactError
 from pipeline.files import folder_files, read_json, sha256, write_json
+from pipeline.migration import migrate_manifest
+from pipeline.models.decoder import Model
+from pipeline.sources.origin import Origin
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _RESTORE = "In a project, run `dvc repro`, which makes a damaged engine again. Otherwise copy or export it again."
-
-
-class Origin(Record):
-    """Where weights came from. A local folder is known by its name alone, and has no commit."""
-
-    source: str
-    commit: str | None = None
-    license: str | None = None
 
 
 class Manifest(Record):
@@ -27,7 +22,8 @@ class Manifest(Record):
     engine: str
     options: dict[str, Any]  # the `engine` settings of the build
     origin: Origin
-    model_config: dict[str, Any]  # the checkpoint's config.json
+    model: Model  # all that a runner needs to know of it
+    model_config: dict[str, Any]  # the checkpoint's config.json, for the record
     recipe: Recipe
     limits: Limits
     vocab_size: int
@@ -61,14 +57,14 @@ def read_manifest(folder: Path) -> Manifest:
         )
     data = read_json(path)
     found = data.get("format_version") if isinstance(data, dict) else None
-    if found != FORMAT_VERSION:
+    if found not in range(1, FORMAT_VERSION + 1):
         raise ArtifactError(
-            f"{path} has format version {found}; this Enginesmith reads version {FORMAT_VERSION}.",
+            f"{path} has format version {found}; this Enginesmith reads up to version {FORMAT_VERSION}.",
             "Upgrade Enginesmith, or rebuild the engine.",
         )
     if data.pop("checksum", None) != _checksum(data):
         raise ArtifactError(f"{path} is damaged or edited: its checksum does not match.", _RESTORE)
-    return Manifest.parse(data)
+    return Manifest.parse(migrate_manifest(data))
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:

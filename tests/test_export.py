@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 
 from pipeline.cli.main import main
 from pipeline.files import read_json
-from pipeline.manifest import Origin
+from pipeline.sources.origin import Origin
 from pipeline.reporting.comparison import comparison_csv, comparison_page, comparison_text
 from pipeline.reporting.ranking import rank
 from pipeline.reporting.release import Release, model_card

@@ -9,7 +9,8 @@ from html.parser import HTMLParser
 import pytest
 
 from pipeline.evaluation.goldens import Case
-from pipeline.manifest import Origin, read_manifest
+from pipeline.manifest import read_manifest
+from pipeline.sources.origin import Origin
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.page import Findings, report_page, split_at

@@ -12,7 +12,7 @@ from pipeline.engines import registry
 from pipeline.engines.base import Target
 from pipeline.engines.building import build_engine
 from pipeline.files import read_json
-from pipeline.models.families import describe
+from pipeline.models.family import describe
 from pipeline.models.loading import attach_adapters, load_model
 from pipeline.models.tokenizer_import import end_ids, import_tokenizer
 from pipeline.quantization.export import QuantizeJob, export_checkpoint
@@ -41,7 +41,6 @@ def target_for(model, options, recipe, limits=LIMITS, adapters=()):
         config=Config.parse(settings | {"recipe": "none", "engine": options.plain()}),
         options=options,
         model=describe(model_config),
-        model_config=model_config,
         recipe=recipe,
         limits=limits,
         runtime_adapters=tuple(read_json(folder / "adapter_config.json") for folder in adapters),

@@ -105,7 +105,6 @@ def _load_original(arguments: argparse.Namespace) -> Loaded:
 def _load_engine(arguments: argparse.Namespace) -> Loaded:
     from pipeline.engines.opening import open_engine
     from pipeline.manifest import check_files, read_manifest
-    from pipeline.models.families import describe
     from pipeline.models.tokenizer import Tokenizer
     from pipeline.models.tokenizer_import import import_tokenizer
 
@@ -120,7 +119,7 @@ def _load_engine(arguments: argparse.Namespace) -> Loaded:
         tokenizer = Tokenizer.read(folder)
     tokenizer = tokenizer.with_template(arguments.prompt_template)
     runner = open_engine(folder, arguments.lora_dir, verify=False)
-    return Loaded(runner, tokenizer, describe(manifest.model_config).hidden)
+    return Loaded(runner, tokenizer, manifest.model.hidden)
 
 
 def sampling(arguments: argparse.Namespace, tokenizer: "Tokenizer") -> "Sampling":

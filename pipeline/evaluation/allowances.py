@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.config import Recipe
+from pipeline.formats import Method, Scheme
 
 # Either side may have been held in bfloat16, and smoothing or merging may have rounded it there a few times.
 _SLACK = 2**-6
@@ -27,8 +27,8 @@ class Allowance:
 
 
 FLOAT = Allowance(name="floating point")
-_BY_FORMAT = {
-    "none": FLOAT,
+_BY_KIND = {
+    "float": FLOAT,
     # Rounding to nearest is off by half a step at most, and a step is the peak over the largest integer.
     "int8": Allowance(name="int8", worst=0.5 / 127),
     # Three bits of mantissa. Siblings share one scale, so the smallest numbers depend on another module's peak.
@@ -38,14 +38,13 @@ _BY_FORMAT = {
 }
 
 
-def allowance(recipe: Recipe, *, head: bool) -> Allowance:
-    format = recipe.head if head else recipe.format
-    if format == "int4_awq":
+def allowance(scheme: Scheme, method: Method) -> Allowance:
+    if scheme.weights != "int4":
+        return _BY_KIND[scheme.weights]
+    if method.clip:
         # Clipping may cut a peak by 0.36. It lowers the error of the output, and may raise that of the weights.
-        return Allowance(name="int4, clipped", group=recipe.group_size, worst=0.37, rms=2 * _UNIFORM / 7)
-    if format in ("int4", "w4a8_awq"):
-        return Allowance(name="int4", group=recipe.group_size, worst=0.5 / 7)
-    return _BY_FORMAT["int8" if format == "int8_sq" else format]
+        return Allowance(name="int4, clipped", group=scheme.group, worst=0.37, rms=2 * _UNIFORM / 7)
+    return Allowance(name="int4", group=scheme.group, worst=0.5 / 7)
 
 
 def excess(stored: Tensor, original: Tensor, allowed: Allowance) -> float:

@@ -6,7 +6,8 @@ from typing import Any
 from pipeline.config import Recipe, Record
 from pipeline.errors import ArtifactError, ConfigError
 from pipeline.files import copy_files, folder_files, read_json, write_json
-from pipeline.manifest import Manifest, Origin
+from pipeline.manifest import Manifest
+from pipeline.sources.origin import Origin
 
 FORMAT_VERSION = 1
 GOLDENS = "goldens"

@@ -14,15 +14,13 @@ from pipeline.errors import ArtifactError
 from pipeline.evaluation.allowances import FLOAT, Allowance, allowance, excess
 from pipeline.evaluation.findings import Blame, Finding, NotRun, Result, faults, worst
 from pipeline.evaluation.plain_reader import PlainReader
-from pipeline.models.architecture import NORM_BEFORE, Architecture
+from pipeline.formats import Method
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.checkpoint_info import FOLDS_FILE
-from pipeline.models.families import describe
 from pipeline.models.loading import built_in_config
 
 # Fields of a config that do not change what the model computes.
 _INERT = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "*_token_id")
-_SMOOTHED = ("int4_awq", "w4a8_awq", "int8_sq")
 
 
 def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
@@ -39,8 +37,7 @@ def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
 @torch.no_grad()
 def check_checkpoint(checkpoint: Checkpoint, original: Any) -> Result:
     """`original` is the transformers model, with the merged adapters in it."""
-    model = describe(checkpoint.info.model_config)
-    if checkpoint.info.recipe.format in _SMOOTHED and not isinstance(model, Architecture):
+    if checkpoint.info.recipe.rescales_inputs and not checkpoint.model.blocks:
         return NotRun(name="weights.modules", reason="the smoothing of a family that is not described cannot be undone")
     shares = dict(_compare(checkpoint, original))
     found = worst("weights.modules", "share", shares)
@@ -92,7 +89,10 @@ def _compare_matrix(
         if scale is not None and scale.shape == expected.shape[1:]:
             expected = expected / scale
     spared = any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for pattern in recipe.exclude)
-    allowed = FLOAT if stored.kind == "float" or (spared and not head) else allowance(recipe, head=head)
+    # The recipe sets the bound, and not the scheme that the checkpoint claims for the module.
+    allowed = allowance(recipe.head_scheme, Method()) if head else allowance(recipe.scheme, recipe.method)
+    if stored.kind == "float" or (spared and not head):
+        allowed = FLOAT
     yield _compared(name, stored.dequantize(), expected, allowed)
     bias = getattr(module, "bias", None)
     if bias is not None or (stored.bias is not None and not isinstance(module, nn.Embedding)):
@@ -114,10 +114,8 @@ def _folds(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if not path.exists():
         return {}
     folds = load_file(path)
-    model = describe(checkpoint.info.model_config)
-    assert isinstance(model, Architecture)
-    for layer in range(model.layers):
-        for role in model.linear_roles:
-            if (name := model.module(role, layer)) in folds:
-                folds[model.module(NORM_BEFORE[role], layer)] = folds[name]
+    for block in checkpoint.model.blocks:
+        for norm, siblings in block.normed_inputs:
+            if siblings.modules[0] in folds:
+                folds[norm.module] = folds[siblings.modules[0]]
     return folds

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json
-from pipeline.models.chatglm import as_glm_config, as_glm_tensors
-from pipeline.models.families import describe
+from pipeline.models.family import translation
 from pipeline.models.tensor_files import read_tensors, unreadable
 from pipeline.sources.repository import local_files, local_weight_files
 
@@ -33,14 +32,12 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
     local_weight_files(folder)
     options = {"dtype": dtype, "device_map": device if device != "cpu" else None, "output_loading_info": True}
     try:
-        if config.get("model_type") == "chatglm" and describe(config).family == "chatglm":
-            from transformers import GlmForCausalLM
-
-            glm = as_glm_config(config)
-            cast = getattr(torch, glm["dtype"] if dtype == "auto" else dtype)
-            tensors = {name: tensor.to(cast) for name, tensor in as_glm_tensors(read_tensors(folder), glm)}
-            model, report = GlmForCausalLM.from_pretrained(
-                None, config=built_in_config(glm), state_dict=tensors, **options
+        if translated := translation(config):
+            known = built_in_config(translated.config)
+            cast = known.dtype if dtype == "auto" else getattr(torch, dtype)
+            tensors = {name: tensor.to(cast) for name, tensor in translated.tensors(read_tensors(folder))}
+            model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(known)].from_pretrained(
+                None, config=known, state_dict=tensors, **options
             )
         elif config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             model, report = AutoModelForCausalLM.from_pretrained(

@@ -16,7 +16,6 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.checkpoint_info import FOLDS_FILE
 from pipeline.models.loading import attach_adapters, built_in_config
-from pipeline.models.lora import Adapter
 from pipeline.models.weights import Linear, round_to
 
 
@@ -35,14 +34,12 @@ class SimulatedLinear(nn.Linear):
             self.bias = nn.Parameter(stored.bias.to(device, dtype), requires_grad=False)
         self.pre_scale = placed(stored.pre_scale)
         self.input_kind, self.input_scale = stored.input_kind, placed(stored.input_scale, torch.float32)
-        self.lora: tuple[Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         seen = x if self.pre_scale is None else x * self.pre_scale
         if self.input_scale is not None:
             seen = _rounded(self.input_kind, seen, self.input_scale)
-        y = nn.functional.linear(seen, self.weight, self.bias)
-        return y if self.lora is None else y + x @ self.lora[0].T @ self.lora[1].T
+        return nn.functional.linear(seen, self.weight, self.bias)
 
 
 def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu") -> Any:
@@ -63,7 +60,7 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
                 setattr(module, key, nn.Parameter(value, requires_grad=False))
         if (scales := checkpoint.kv_scales(name)) and hasattr(module, "layer_idx"):
             module.kv_scales = [scale.to(device) for scale in scales]
-    if checkpoint.tied:
+    if checkpoint.model.tied:
         embedding.weight = model.get_output_embeddings().weight
     else:
         embedding.weight = nn.Parameter(checkpoint.module(stored_embedding).dequantize(compute), requires_grad=False)
@@ -83,15 +80,6 @@ def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Seque
             for lora_a in getattr(model.get_base_model().get_submodule(name), "lora_A", {}).values():
                 lora_a.weight.data = lora_a.weight.data / fold.to(lora_a.weight)
     return model
-
-
-def apply_adapter(model: Any, adapter: Adapter | None) -> None:
-    """Make `adapter` the active one of a simulated model; None restores the base."""
-    for name, module in model.named_modules():
-        if isinstance(module, SimulatedLinear):
-            delta = adapter.deltas.get(name) if adapter else None
-            like = module.weight
-            module.lora = (torch.tensor(delta.a).to(like), torch.tensor(delta.b).to(like)) if delta else None
 
 
 def _rounded(kind: Any, x: Tensor, scale: Tensor) -> Tensor:

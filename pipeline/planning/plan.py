@@ -14,6 +14,7 @@ from pipeline.engines.registry import engine, module_name, parse_options
 from pipeline.errors import ConfigError, InputError, UnsupportedError
 from pipeline.files import folder_files
 from pipeline.models.adapter_config import check_adapter_config
+from pipeline.models.family import family_modules
 from pipeline.models.templates import prompt_template
 from pipeline.planning.approvals import approved_folder, stray_goldens
 from pipeline.planning.code import code_digests, data_digests
@@ -24,6 +25,7 @@ from pipeline.sources.locations import is_hub_id, lengths_file, locate
 from pipeline.sources.prompts import read_prompts, read_turns
 
 _MODELLING = ("torch", "transformers", "tokenizers")
+_READ_THE_MODEL = ("quantize", "reference", "evaluate", "benchmark")
 # These choose the threads or the kernels of an engine or of torch.
 _SPEED_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -143,9 +145,10 @@ class _Specs:
     ) -> dict[str, Any]:
         """`device` is where torch computes. `parts` are the engine's modules that the stage loads by name."""
         modules = (module_name(self.options.name, part) for part in parts)
+        family = family_modules(self.model.config) if stage in _READ_THE_MODEL else []
         hardware = machine.hardware(device) if device else {}
         key = {
-            "code": code_digests(f"pipeline.stages.{stage}", *modules),
+            "code": code_digests(f"pipeline.stages.{stage}", *modules, *family),
             "libraries": machine.versions(*libraries),
             "hardware": {f"torch_{name}": value for name, value in hardware.items()},
         }

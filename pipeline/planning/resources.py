@@ -16,7 +16,6 @@ _LESS_MEMORY = (
     "For the later stages, set reference.dtype=bfloat16 and benchmark.baseline=false."
 )
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-_QUANTIZED_BYTES = {"int8": 1.0, "int8_sq": 1.0, "fp8": 1.0}  # the other formats take four bits and their scales
 
 
 @dataclass(frozen=True)
@@ -30,16 +29,12 @@ def estimate(plan: Plan, stages: Collection[str]) -> Estimate:
     """For the `stages` that will run. A stage peaks at about 1.3 times the model in its compute type, plus 1 GB."""
     target, quantize, reference = plan.target, plan.specs["quantize"], plan.specs["reference"]
     assert isinstance(quantize, QuantizeSpec) and isinstance(reference, ReferenceSpec)
-    model, config = target.model, target.model_config
-    stored = _BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 4)
-    packed = model.parameters * (
-        stored if target.recipe.format == "none" else _QUANTIZED_BYTES.get(target.recipe.format, 0.6)
-    )
+    model = target.model
+    stored = _BYTES.get(model.dtype, 4)
+    packed = model.parameters * (target.recipe.scheme.bytes_per_weight or stored)
     head = 4 * model.vocab * model.hidden
     disk = {"download": model.parameters * stored, "quantize": packed + 2 * head, "build": packed + head}
-    cache = (
-        4 * model.layers * model.kv_heads * model.head_dim * target.limits.max_seq_len * target.limits.max_batch_size
-    )
+    cache = 2 * model.cache_width * target.limits.max_seq_len * target.limits.max_batch_size * target.limits.max_beam_width
     loads = {
         "quantize": (quantize.device, model.parameters * (stored if quantize.device == "cuda" else 4)),
         "build": (engine(target.options.name).device(target.options), packed + cache),

@@ -5,20 +5,9 @@ from typing import Any
 from pipeline.engines.base import STRICT_KL, Target
 from pipeline.engines.registry import engine
 from pipeline.errors import ConfigError
+from pipeline.formats import PRESETS
 from pipeline.specs import Thresholds
 
-# The largest KL and the least top-1 agreement that a format may cost. Small models lose the most, so each is set
-# at two to three times the loss of SmolLM2-135M: loose enough for a sound build, and far below what a broken one gives.
-_FORMATS = {
-    "none": (0.0, 1.0),
-    "int8": (0.015, 0.92),
-    "fp8": (0.07, 0.82),
-    "int8_sq": (0.3, 0.7),
-    "int4": (0.7, 0.55),
-    "int4_awq": (0.4, 0.65),
-    "w4a8_awq": (0.6, 0.6),
-    "nvfp4": (0.9, 0.5),
-}
 _FP8_CACHE = (0.02, 0.92)
 
 
@@ -28,9 +17,10 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
     own_format = own_format and ("int8" if own_format == "Q8_0" else "int4")
     engine_kl = declared.max_engine_kl(target)
     exact_engine = engine_kl <= STRICT_KL
-    costs = [_FORMATS[own_format or recipe.format], (engine_kl, 0.995 if exact_engine else 0.95)]
+    preset = PRESETS[own_format or recipe.format]
+    costs = [(preset.max_kl, preset.min_top1), (engine_kl, 0.995 if exact_engine else 0.95)]
     if recipe.head != "none" and recipe.head != recipe.format:
-        costs.append(_FORMATS[recipe.head])
+        costs.append((PRESETS[recipe.head].max_kl, PRESETS[recipe.head].min_top1))
     if recipe.kv_cache != "none":
         costs.append(_FP8_CACHE)
     if target.config.reference.dtype != "float32":

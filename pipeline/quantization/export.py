@@ -9,7 +9,7 @@ from pipeline.config import Needs, Recipe
 from pipeline.console import working
 from pipeline.files import read_json, write_json
 from pipeline.models.checkpoint_info import CheckpointInfo
-from pipeline.models.families import describe
+from pipeline.models.family import describe
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.sources.repository import read_origin
 
@@ -36,9 +36,9 @@ class QuantizeJob:
             recipe=self.recipe,
             origin=read_origin(self.model),
             merged_adapters=tuple(read_origin(folder) for folder in self.merged_adapters),
+            model=describe(config),
             model_config={key: value for key, value in config.items() if key != "_name_or_path"},
             end_ids=self.end_ids,
-            dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         )
 
 
@@ -51,7 +51,7 @@ def export_checkpoint(job: QuantizeJob) -> None:
     info, recipe = job.info(), job.recipe
     untouched = not recipe.rounds
     with working("Loading the model"):
-        dtype = _working_dtype(job, info.dtype, untouched)
+        dtype = _working_dtype(job, info.model.dtype, untouched)
         model = load_model(
             job.model, dtype, "cpu" if untouched else job.device, trust_remote_code=job.trust_remote_code
         )
@@ -65,10 +65,10 @@ def export_checkpoint(job: QuantizeJob) -> None:
     else:
         from pipeline.quantization.calibration import export_model, quantize_model
 
-        folds = quantize_model(model, describe(info.model_config), recipe, job.windows, job.needs.unsmoothed)
+        folds = quantize_model(model, info.model, recipe, job.windows, job.needs.unsmoothed)
         if job.needs.kv_scales == "one":
             _reset_kv_scales(model)
-        export_model(model, recipe, folds, job.output)
+        info = replace(info, schemes=export_model(model, recipe, folds, job.output))
     config = portable_config(read_json(job.output / "config.json")) | {
         "tie_word_embeddings": model.config.tie_word_embeddings
     }
@@ -76,7 +76,9 @@ def export_checkpoint(job: QuantizeJob) -> None:
     write_json(job.output / "generation_config.json", {"eos_token_id": list(job.end_ids)})
     job.tokenizer.write(job.output)
     config.pop("quantization_config", None)
-    replace(info, model_config=config).write(job.output)
+    # Merging an adapter into one end of a tied model unties it.
+    description = replace(info.model, tied=config["tie_word_embeddings"])
+    replace(info, model=description, model_config=config).write(job.output)
 
 
 def _reset_kv_scales(model: Any) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.console import track, working
 from pipeline.errors import InputError
 from pipeline.files import copy_files, sha256, write_json
-from pipeline.manifest import Origin
+from pipeline.sources.origin import Origin
 from pipeline.sources.locations import locate
 from pipeline.sources.repository import ORIGIN_FILE
 from pipeline.specs import Repository

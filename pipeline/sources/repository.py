@@ -11,7 +11,7 @@ from pipeline.errors import InputError
 from pipeline.files import read_json
 
 if TYPE_CHECKING:
-    from pipeline.manifest import Origin
+    from pipeline.sources.origin import Origin
 
 ORIGIN_FILE = "origin.json"
 _SUPPORT = (
@@ -82,7 +82,7 @@ def local_weight_files(folder: Path, stem: str = "model") -> list[str]:
 def read_origin(folder: Path) -> "Origin":
     """What `download` recorded, or else just the folder's name."""
     # The gate of every run lists a local model's files, and has no other use for pydantic.
-    from pipeline.manifest import Origin
+    from pipeline.sources.origin import Origin
 
     path = folder / ORIGIN_FILE
     return Origin.parse(read_json(path)) if path.exists() else Origin(source=folder.name)

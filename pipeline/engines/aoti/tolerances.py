@@ -11,4 +11,4 @@ def default_engine_kl(target: Target[Any]) -> float:
     # too. So a sound engine is about as far from the simulation as that is from the original.
     if "fp8" in (recipe.format, recipe.kv_cache):
         return 0.1 if recipe.format == "fp8" else 0.02
-    return {"float32": STRICT_KL, "float16": 3e-4, "bfloat16": 3e-3}[target.options.compute_type(target.model_config)]
+    return {"float32": STRICT_KL, "float16": 3e-4, "bfloat16": 3e-3}[target.options.compute_type(target.model)]

@@ -10,7 +10,7 @@ import gguf
 import llama_cpp
 import torch
 
-from pipeline.engines.llama_cpp.folding import Folds
+from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
 from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
@@ -26,21 +26,19 @@ class OwnWeights(Checkpoint):
 
     def __init__(self, checkpoint: Path, engine: Path) -> None:
         super().__init__(checkpoint)
-        arch = self.arch
-        self._folds = Folds.of(Checkpoint(checkpoint))
+        decoder = self.model.described()
+        self._gains = RowGains.of(Checkpoint(checkpoint))
         self._tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(engine / MODEL_FILE).tensors}
-        embed, head = self.ends(arch.module("embed"), arch.module("head"))
-        # For each module, its pieces: the file's tensor, that tensor's role and layer, and the rows of it.
+        embed, head = self.ends(decoder.embedding, decoder.head)
+        # For each module: the file's tensor, that tensor's role and layer, and the module's rows in it.
         self._places: dict[str, tuple[str, str | None, int, slice]] = {head: ("output", None, 0, slice(None))}
         self._places[embed] = ("token_embd", None, 0, slice(None))  # also the head, if they are tied
-        for layer in range(arch.layers):
-            for role, tensor in LAYOUTS[arch.family].tensors.items():
-                pieces = [name for name, _ in arch.pieces(role, layer)]
+        for layer, block in enumerate(decoder.blocks):
+            for role, tensor in LAYOUTS[decoder.family].tensors.items():
                 top = 0
-                for name in pieces:
-                    rows = len(super().module(name).values)
-                    self._places[name] = (f"blk.{layer}.{tensor}", role, layer, slice(top, top + rows))
-                    top += rows
+                for part in block.linears[role].parts:
+                    self._places[part.module] = (f"blk.{layer}.{tensor}", role, layer, slice(top, top + part.rows))
+                    top += part.rows
 
     @property
     def allowances(self) -> dict[str, Allowance]:
@@ -59,7 +57,7 @@ class OwnWeights(Checkpoint):
             # The writer's change of a matrix of row numbers shows where each row went, and of ones by what factor.
             numbers = torch.arange(len(values), dtype=torch.float64)[:, None]
             probe = Linear(kind="float", values=torch.cat([numbers, torch.ones_like(numbers)], 1))
-            moved, gains = self._folds.linear(probe, role, layer).values.T
+            moved, gains = self._gains.linear(probe, role, layer).values.T
             values = (values / gains[:, None].float())[(moved / gains).argsort()]
         return replace(stored, values=values[rows])
 

@@ -11,7 +11,7 @@ def default_engine_kl(target: Target[Any]) -> float:
     # The integer kernels round activations to 8 bits, at strict precision too. That costs most in GPT-2's head,
     # whose input has a few huge channels.
     rounded_head = target.recipe.head != "none" or target.options.gguf_type
-    if target.model.family == "gpt2" and rounded_head:
+    if target.model.head_outliers and rounded_head:
         return 0.12
     if target.recipe.format != "none" or rounded_head:
         return 0.015

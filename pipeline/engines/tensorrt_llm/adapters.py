@@ -17,7 +17,8 @@ from pipeline.engines.tensorrt_llm.install import Install
 from pipeline.engines.tensorrt_llm.settings import Backend
 from pipeline.errors import UnsupportedError
 from pipeline.files import write_json
-from pipeline.models.architecture import Architecture
+from pipeline.models.decoder import Decoder
+from pipeline.models.features import Feature
 from pipeline.models.lora import Adapter, Delta
 
 # For each role: TensorRT-LLM's name for it, and the module of a layer that the rewritten adapter names.
@@ -61,7 +62,7 @@ class Slots(Record):
             "swap_gate_up_proj_lora_b_weight": False,
         }
 
-    def unpaired(self, model: Architecture, format: str) -> bool:
+    def unpaired(self, model: Decoder, format: str) -> bool:
         """Whether a TensorRT engine with these slots leaves the first layer of its MLP unadapted.
 
         A fused MLP takes an adapter only if gate and up are both slots (`fc_gate_lora` in its layers/mlp.py).
@@ -74,7 +75,17 @@ def _short_name(role: str) -> str:
     return _MODULES[role][1].partition(".")[2]
 
 
-def targeted_roles(config: dict[str, Any], model: Architecture) -> set[str]:
+def _stored_roles(model: Decoder) -> dict[str, str]:
+    """The role of each linear module. A fused module has the role of its whole stack, such as `qkv`."""
+    return {
+        stack.modules[0]: role
+        for block in model.blocks
+        for role, stack in block.linears.items()
+        if len(stack.parts) == 1 and stack.parts[0] in block.modules
+    }
+
+
+def targeted_roles(config: dict[str, Any], model: Decoder) -> set[str]:
     """The roles that an adapter_config.json names, by PEFT's rules. Only its tensors show this for certain."""
 
     def named(module: str, key: str) -> bool:
@@ -83,14 +94,14 @@ def targeted_roles(config: dict[str, Any], model: Architecture) -> set[str]:
             return given == "all-linear" or bool(re.fullmatch(given, module))
         return any(f".{module}".endswith(f".{ending}") for ending in given)
 
-    modules = {model.module(role, layer): role for role in model.linear_roles for layer in range(model.layers)}
+    modules = _stored_roles(model)
     chosen = (name for name in modules if named(name, "target_modules") and not named(name, "exclude_modules"))
     return {modules[name] for name in chosen}
 
 
-def known_fault(roles: Collection[str], model: Architecture, backend: Backend, install: Install) -> str | None:
+def known_fault(roles: Collection[str], model: Decoder, backend: Backend, install: Install) -> str | None:
     """How TensorRT-LLM is known to go wrong with a run-time adapter on these roles, if it is."""
-    if "o" in roles and model.heads * model.head_dim != model.hidden:
+    if "o" in roles and Feature.FREE_HEAD_DIM in model.features:
         # Its runtime/loraModule.cpp declares that projection square.
         return "TensorRT-LLM misreads an adapter on o_proj where heads times head_dim is not hidden_size."
     if backend == "tensorrt":
@@ -104,14 +115,13 @@ def known_fault(roles: Collection[str], model: Architecture, backend: Backend, i
     return None
 
 
-def check_roles(roles: Collection[str], model: Architecture, backend: Backend, install: Install) -> None:
+def check_roles(roles: Collection[str], model: Decoder, backend: Backend, install: Install) -> None:
     if fault := known_fault(roles, model, backend, install):
         raise UnsupportedError(fault, "Set lora.mode=merged.")
 
 
-def _changed_roles(adapter: Adapter, model: Architecture, backend: Backend) -> set[str]:
-    layers = range(model.layers)
-    roles = {role for role in model.linear_roles if any(model.module(role, i) in adapter.deltas for i in layers)}
+def _changed_roles(adapter: Adapter, model: Decoder, backend: Backend) -> set[str]:
+    roles = {role for name, role in _stored_roles(model).items() if name in adapter.deltas}
     if backend == "tensorrt" and "gate_up" in roles:
         return roles - {"gate_up"} | _GATE_AND_UP
     return roles
@@ -121,7 +131,7 @@ def _rank(adapter: Adapter) -> int:
     return max(len(delta.a) for delta in adapter.deltas.values())
 
 
-def slots_for(adapters: Sequence[Adapter], model: Architecture, backend: Backend) -> Slots:
+def slots_for(adapters: Sequence[Adapter], model: Decoder, backend: Backend) -> Slots:
     roles = {role for adapter in adapters for role in _changed_roles(adapter, model, backend)}
     for siblings in (_QKV, _GATE_AND_UP):
         if roles & siblings:
@@ -129,8 +139,8 @@ def slots_for(adapters: Sequence[Adapter], model: Architecture, backend: Backend
     return Slots(roles=tuple(role for role in _MODULES if role in roles), rank=max(map(_rank, adapters)))
 
 
-def check_fit(adapter: Adapter, source: Path, model: Architecture, slots: Slots) -> None:
-    room = {name for role in slots.roles for layer in range(model.layers) for name, _ in model.pieces(role, layer)}
+def check_fit(adapter: Adapter, source: Path, model: Decoder, slots: Slots) -> None:
+    room = {name for role in slots.roles for block in model.blocks for name in block.linears[role].modules}
     if extra := sorted({name.rpartition(".")[2] for name in adapter.deltas.keys() - room}):
         raise UnsupportedError(
             f"Adapter {source} changes {', '.join(extra)}, for which this engine has no LoRA.",
@@ -143,16 +153,16 @@ def check_fit(adapter: Adapter, source: Path, model: Architecture, slots: Slots)
         )
 
 
-def write_adapters(adapters: Sequence[Adapter], model: Architecture, slots: Slots, folder: Path) -> list[Path]:
+def write_adapters(adapters: Sequence[Adapter], model: Decoder, slots: Slots, folder: Path) -> list[Path]:
     """As `folder/<uid>`. Each fills every slot at one rank, with zeros where it is silent, and has a scale of 1."""
     for uid, adapter in enumerate(adapters):
         rank = _rank(adapter)
         tensors = {}
         for role in slots.roles:
-            rows, columns = model.shape(role)
-            silent = Delta(np.zeros((0, columns), np.float32), np.zeros((rows, 0), np.float32))
-            for layer in range(model.layers):
-                delta = adapter.delta(model, role, layer) or silent
+            for layer, block in enumerate(model.blocks):
+                rows, columns = block.linears[role].shape
+                silent = Delta(np.zeros((0, columns), np.float32), np.zeros((rows, 0), np.float32))
+                delta = adapter.delta(block.linears[role]) or silent
                 spare = (0, rank - len(delta.a))
                 name = f"base_model.model.model.layers.{layer}.{_MODULES[role][1]}"
                 tensors[f"{name}.lora_A.weight"] = np.pad(delta.a, (spare, (0, 0)))

@@ -24,17 +24,16 @@ from pipeline.engines.tensorrt_llm.settings import LAYOUT, SERVE_CONFIG, Backend
 from pipeline.errors import ArtifactError
 from pipeline.files import copy_files, folder_files, read_json, write_json, write_text
 from pipeline.models.checkpoint_info import FOLDS_FILE
-from pipeline.models.families import architecture, describe
 from pipeline.models.lora import Adapter
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
-    options, config = job.options, job.info.model_config
+    options, model = job.options, job.info.model
     backend: Backend = "tensorrt" if job.info.layout == LAYOUT else "pytorch"
-    adapters, slots = load_adapters(job.output, config, job.adapters), None
+    adapters, slots = load_adapters(job.output, model, job.adapters), None
     if adapters:
-        slots = slots_for(adapters, architecture(config), backend)
-        check_roles(slots.roles, architecture(config), backend, find_install(options))
+        slots = slots_for(adapters, model.described(), backend)
+        check_roles(slots.roles, model.described(), backend, find_install(options))
         slots = slots if options.max_lora_rank == "auto" else replace(slots, rank=options.max_lora_rank)
     make = _compile if backend == "tensorrt" else _lay_out
     make(job, job.output / backend, adapters, slots)
@@ -54,12 +53,12 @@ def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
         (worker.folder / "checkpoint").symlink_to(job.checkpoint.resolve())
         flags = ["--checkpoint_dir", "checkpoint", "--output_dir", str(output.resolve())]
         flags += ["--output_timing_cache", "new.cache"]
-        flags += build_flags(options, job.limits, describe(job.info.model_config).family)
+        flags += build_flags(options, job.limits, job.info.model.family)
         if kept and kept.exists():
             shutil.copyfile(kept, worker.folder / "kept.cache")
             flags += ["--input_timing_cache", "kept.cache"]
         if slots:
-            folders = write_adapters(adapters, architecture(job.info.model_config), slots, worker.folder / "lora")
+            folders = write_adapters(adapters, job.info.model.described(), slots, worker.folder / "lora")
             flags += ["--lora_plugin", options.lora_plugin, "--max_lora_rank", str(slots.rank)]
             flags += ["--lora_dir", *(f"lora/{folder.name}" for folder in folders)]
             flags += ["--lora_target_modules", *slots.table]
@@ -102,7 +101,7 @@ def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
     # The loader takes every safetensors file in the folder for weights.
     copy_files(job.checkpoint, [name for name in folder_files(job.checkpoint) if name != FOLDS_FILE], output)
     job.tokenizer.write(output)
-    model, lora = architecture(job.info.model_config), None
+    model, lora = job.info.model.described(), None
     if model.family == "phi3":
         # Its Phi-3 reads this field, which the makers' config.json has and transformers' class does not.
         write_json(output / "config.json", {"attention_bias": False} | read_json(output / "config.json"))

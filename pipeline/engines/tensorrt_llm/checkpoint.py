@@ -13,7 +13,6 @@ from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.readback import ALGORITHMS, check_engine_checkpoint
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import copy_files, read_json, write_json, write_text
-from pipeline.models.families import describe
 from pipeline.quantization import export
 from pipeline.quantization.export import QuantizeJob
 from pipeline.sources.repository import local_weight_files
@@ -33,22 +32,21 @@ _QFORMATS = {"none": "full_prec", "int8": "int8_wo", "int4": "int4_wo"}
 
 def export_checkpoint(job: QuantizeJob) -> None:
     info, settings = job.info(), job.needs.settings
-    sizes = describe(info.model_config)
     ways, stages = settings["tensor_parallel"], settings["pipeline_parallel"]
     common = {"dtype": job.needs.dtype}
     with Worker(settings["command"]) as worker:
         # Its loaders choose a model by words in the path ("mpt", "vila", "chatglm2"), so it is only given this name.
-        name = _chatglm_version(job, sizes.family) or "model"
+        name = _chatglm_version(job, info.model.family) or "model"
         write_view(job, worker.folder / name, worker.folder / "merged", remote_code=name != "model")
         # The converter for Phi-3 does not round weights.
-        if job.recipe.calibrated or (sizes.family == "phi3" and job.recipe.format != "none"):
-            write_calibration(job, worker.folder / name, worker.folder / "calibration", sizes.vocab)
+        if job.recipe.calibrated or (info.model.family == "phi3" and job.recipe.format != "none"):
+            write_calibration(job, worker.folder / name, worker.folder / "calibration", info.model.vocab)
             task = "quantize"
             arguments = _quantizer_arguments(job) | {"model_dir": name, "tp_size": ways, "pp_size": stages}
         else:
             task = "convert"
             arguments = {
-                "loader": _LOADERS[sizes.family],
+                "loader": _LOADERS[info.model.family],
                 "model": name,
                 "output": str(job.output.resolve()),
                 "algorithm": ALGORITHMS[job.recipe.format],

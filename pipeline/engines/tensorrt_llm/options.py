@@ -10,10 +10,10 @@ from typing import Any
 from pipeline.config import Needs
 from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Lack, Target
 from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, resolve_command
+from pipeline.engines.tensorrt_llm.families import FAMILIES, ON_BOTH_BACKENDS
 from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, backends_of, find_install
 from pipeline.engines.tensorrt_llm.refusals import check_target
 from pipeline.engines.tensorrt_llm.settings import LAYOUT, Options
-from pipeline.models.families import FAMILIES
 
 _WAY_OUT = "Or use engine=aoti, which needs only PyTorch."
 _OLDEST_SM = 80
@@ -24,8 +24,9 @@ class TensorRtLlm(Engine[Options]):
     title = "TensorRT-LLM"
     options = Options
     capabilities = Capabilities(
-        families=(*FAMILIES, "chatglm1"),
-        formats=("none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"),
+        features=frozenset().union(*FAMILIES.values()),
+        families=FAMILIES,
+        named_formats=("none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"),
         kv_caches=("none", "fp8"),
         group_sizes=(128, 64),
         dtypes=("float32", "float16", "bfloat16"),
@@ -40,8 +41,8 @@ class TensorRtLlm(Engine[Options]):
             return replace(self.capabilities, prompt_table=options.max_prompt_embedding_table_size > 0)
         return replace(
             self.capabilities,
-            families=("llama", "mistral", "qwen2", "qwen3", "phi3"),
-            formats=("none", "int4_awq", "fp8", "w4a8_awq", "nvfp4"),
+            families=ON_BOTH_BACKENDS,
+            named_formats=("none", "int4_awq", "fp8", "w4a8_awq", "nvfp4"),
             dtypes=("float16", "bfloat16"),
             prompt_table=False,
         )
@@ -92,7 +93,7 @@ class TensorRtLlm(Engine[Options]):
 
     def needs(self, target: Target[Options]) -> Needs:
         options = target.options
-        dtype = options.dtype_for(target.model_config)
+        dtype = options.dtype_for(target.model)
         if backend_of(options) == "pytorch":
             # This backend computes in whatever type the checkpoint's config names. It loads the scales of an
             # NVFP4 cache only, and gives an FP8 cache a scale of 1.

@@ -6,7 +6,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from pipeline.config import CALIBRATED_FORMATS, Recipe
+from pipeline.config import Recipe
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
 
@@ -34,7 +34,7 @@ def check_engine_checkpoint(folder: Path, recipe: Recipe) -> None:
         if recipe.kv_cache != "none" and not any(name.endswith("kv_cache_scaling_factor") for name in shapes):
             raise ArtifactError(f"The quantizer wrote no scale for the KV cache into {path.name}.", _REMEDY)
         # The other formats may be rounded only when the builder loads them.
-        if recipe.format in CALIBRATED_FORMATS and (unscaled := _unscaled(shapes)):
+        if recipe.preset.calibrated and (unscaled := _unscaled(shapes)):
             raise ArtifactError(
                 f"The quantizer left {len(unscaled)} layer(s) out of quantize={recipe.format}, such as {unscaled[0]}.",
                 _REMEDY,
@@ -52,7 +52,7 @@ def _check_declaration(found: dict[str, Any], recipe: Recipe) -> None:
         "quant_algo": ALGORITHMS[recipe.format],
         "kv_cache_quant_algo": "FP8" if recipe.kv_cache == "fp8" else None,
     }
-    if recipe.format.endswith("awq"):
+    if recipe.method.smoothing == "awq":
         wanted["group_size"] = recipe.group_size
     for key, value in wanted.items():
         if found.get(key) != value:

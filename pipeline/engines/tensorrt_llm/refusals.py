@@ -1,5 +1,7 @@
 """What TensorRT-LLM would fail on only after a long build, get wrong, or accept and then ignore."""
 
+from typing import NamedTuple
+
 from pipeline.console import log
 from pipeline.engines.base import Target
 from pipeline.engines.tensorrt_llm.adapters import FIRST_MLP, check_roles, targeted_roles
@@ -8,7 +10,7 @@ from pipeline.engines.tensorrt_llm.install import Install
 from pipeline.engines.tensorrt_llm.settings import Backend, Options
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.machine import Gpu
-from pipeline.models.architecture import Architecture
+from pipeline.models.decoder import Model, Opaque
 
 # Settings that one backend reads, and the value that asks nothing of the other.
 _OWN_SETTINGS: dict[Backend, dict[str, object]] = {
@@ -28,19 +30,28 @@ _FORMATS_OF_FAMILY = {
     # Its loader cuts the fused projections by rows, which packed integers do not survive.
     ("pytorch", "phi3"): ("none", "fp8", "nvfp4"),
 }
-_ROPE_SCALINGS = {
-    "llama": ("linear", "dynamic", "llama3"),
-    "mistral": ("linear", "dynamic"),
-    "phi3": ("longrope",),
-}
 _LORA_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _LORA_FORMATS = ("none", "int8", "int4", "fp8")
 _AWQ_SAMPLES = 32
 
 
+class _Sizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+
+
+def _sizes(model: Model) -> _Sizes:
+    """Its graphs have no uneven blocks, so the first stands for all."""
+    if isinstance(model, Opaque):
+        return _Sizes(model.heads, model.kv_heads, model.head_dim, model.ffn)
+    block = model.blocks[0]
+    return _Sizes(block.mixer.heads, block.mixer.kv_heads, block.mixer.head_dim, block.ffn.up.rows)
+
+
 def check_target(target: Target[Options], backend: Backend, install: Install) -> None:
     _check_settings(target, backend)
-    _check_arithmetic(target)
     _check_format(target, backend)
     _check_parallelism(target, backend)
     _check_adapters(target, backend, install)
@@ -72,31 +83,6 @@ def _check_settings(target: Target[Options], backend: Backend) -> None:
             f"engine.max_num_tokens={options.tokens_per_step(limits)} cannot hold the longest prompt, or a full batch.",
             f"Set it to {needed} or more.",
         )
-
-
-def _check_arithmetic(target: Target[Options]) -> None:
-    model, config = target.model, target.model_config
-
-    def refuse(what: str, remedy: str = "Use engine=aoti.") -> UnsupportedError:
-        return UnsupportedError(f"config.json: {what} is not built for {model.family} models on TensorRT-LLM.", remedy)
-
-    # The last token of a sequence is never fed to the model.
-    if (window := model.smallest_window) and window < target.limits.max_seq_len - 1:
-        raise refuse(f"sliding_window={window}", f"Set engine.max_seq_len={window + 1}, where it changes nothing.")
-    if not isinstance(model, Architecture):
-        return
-    if model.rope and model.rope.kind not in ("default", *_ROPE_SCALINGS.get(model.family, ())):
-        raise refuse(f"{model.rope.kind} RoPE scaling")
-    if model.rope and model.family != "chatglm" and model.rope.dims != model.head_dim:
-        raise refuse(f"partial_rotary_factor with {model.rope.kind} RoPE")
-    if model.activation != ("silu" if model.gated else "gelu_tanh"):
-        raise refuse(f"{'hidden_act' if model.gated else 'activation_function'}={model.activation}")
-    if set(model.attention_scales) != {model.head_dim**-0.5}:
-        raise refuse("a change to scale_attn_weights or scale_attn_by_inverse_layer_idx")
-    if biases := [key for key in ("attention_bias", "mlp_bias") if config.get(key) and model.family != "chatglm"]:
-        raise refuse(" with ".join(biases))
-    if model.family in ("phi3", "qwen2", "chatglm") and model.heads * model.head_dim != model.hidden:
-        raise refuse(f"head_dim={model.head_dim}")
 
 
 def _check_format(target: Target[Options], backend: Backend) -> None:
@@ -134,8 +120,9 @@ def _check_parallelism(target: Target[Options], backend: Backend) -> None:
         )
     if model.family.startswith("chatglm") and stages > 1:
         raise UnsupportedError("ChatGLM cannot be split by engine.pipeline_parallel.", "Use engine.tensor_parallel.")
-    shared = ways % model.kv_heads == 0 and not (model.family == "chatglm" and recipe.calibrated)
-    sizes = {"attention heads": model.heads, "MLP columns": model.ffn, "KV heads": ways if shared else model.kv_heads}
+    heads, kv_heads, head_dim, ffn = _sizes(model)
+    shared = ways % kv_heads == 0 and not (model.family == "chatglm" and recipe.calibrated)
+    sizes = {"attention heads": heads, "MLP columns": ffn, "KV heads": ways if shared else kv_heads}
     for what, size in sizes.items():
         if size % ways:
             raise UnsupportedError(
@@ -146,8 +133,9 @@ def _check_parallelism(target: Target[Options], backend: Backend) -> None:
             f"engine.pipeline_parallel={stages} does not divide the model's {model.layers} layers.",
             "Choose one that does.",
         )
-    group = recipe.group_size if recipe.format.endswith("awq") else 16 if recipe.format == "nvfp4" else None
-    for width in (model.hidden, model.heads * model.head_dim // ways, model.ffn // ways):
+    # Its plain int4 has one scale for each row.
+    group = None if recipe.format == "int4" else recipe.scheme.group
+    for width in (model.hidden, heads * head_dim // ways, ffn // ways):
         if group and width % group:
             raise UnsupportedError(
                 f"At engine.tensor_parallel={ways} a layer has {width} columns on each GPU, "
@@ -181,9 +169,9 @@ def _check_adapters(target: Target[Options], backend: Backend, install: Install)
         raise ConfigError("engine.lora_plugin=disable would drop the adapters.", "Set it to auto, or lora.mode=merged.")
     if options.llm_args.get("cuda_graph_config") is not None:
         raise ConfigError("engine.llm_args.cuda_graph_config cannot be combined with adapters.", "Leave it out.")
-    assert isinstance(target.model, Architecture)
-    roles = {role for given in target.runtime_adapters for role in targeted_roles(given, target.model)}
-    check_roles(roles, target.model, backend, install)
+    decoder = target.model.described()
+    roles = {role for given in target.runtime_adapters for role in targeted_roles(given, decoder)}
+    check_roles(roles, decoder, backend, install)
     for plugin in SWIGLU_PLUGINS:
         if roles & FIRST_MLP and options.build_flags.get(plugin) == "fp8":
             raise UnsupportedError(
@@ -209,7 +197,7 @@ def _check_builder(target: Target[Options]) -> None:
             f"trtllm-build would make an engine without {missing.partition('=')[0]}, but ModelRunnerCpp loads none.",
             f"Set engine.{missing}.",
         )
-    dtype = options.dtype_for(target.model_config)
+    dtype = options.dtype_for(target.model)
     for name in ("gemm_plugin", "gpt_attention_plugin", "lora_plugin"):
         if getattr(options, name) not in ("auto", "disable", dtype, target.recipe.format):
             raise ConfigError(
@@ -255,7 +243,7 @@ def _check_quantizer(target: Target[Options]) -> None:
             "Its int4 has one scale for each row. For groups, set quantize=int4_awq.",
         ),
         f"quantize.calib.size={settings.calib.size}": (
-            recipe.format.endswith("awq") and settings.calib.size > _AWQ_SAMPLES,
+            recipe.method.smoothing == "awq" and settings.calib.size > _AWQ_SAMPLES,
             f"Its AWQ reads {_AWQ_SAMPLES} samples at most; ask for no more.",
         ),
     }
@@ -280,7 +268,7 @@ def _check_gpu(target: Target[Options], backend: Backend, gpu: Gpu) -> None:
             f"Set quantize={'fp8' if gpu.sm >= 89 else 'int4_awq'} or quantize=none.",
         )
     # Its own tests skip Phi-3-mini in FP8 there, but not Phi-4-mini, whose heads are of 128.
-    if name == "fp8" and gpu.sm >= 100 and target.model.head_dim == 96:
+    if name == "fp8" and gpu.sm >= 100 and _sizes(target.model).head_dim == 96:
         problem = f"FP8 with attention heads of 96, as in Phi-3-mini, needs SM 89 or 90; the {gpu.name} is SM {gpu.sm}."
         if backend == "tensorrt":
             raise UnsupportedError(problem, "Set quantize=none quantize.kv_cache=none, or try engine.backend=pytorch.")

@@ -14,7 +14,6 @@ from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.install import INSTALL, find_install
 from pipeline.engines.tensorrt_llm.settings import SERVE_CONFIG, Options, cache_tokens
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
-from pipeline.models.families import architecture, describe
 from pipeline.runtime.decoding import ends_with
 from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, require_finite
 
@@ -54,8 +53,8 @@ def _check_install(job: OpenJob[Options]) -> None:
 def _adapter_folders(job: OpenJob[Options], scratch: Path) -> list[str]:
     if not job.adapters:
         return []
-    model, slots = architecture(job.manifest.model_config), Slots.parse(job.manifest.details["lora"])
-    adapters = load_adapters(job.folder, job.manifest.model_config, job.adapters)
+    model, slots = job.manifest.model.described(), Slots.parse(job.manifest.details["lora"])
+    adapters = load_adapters(job.folder, model, job.adapters)
     for adapter, source in zip(adapters, job.adapters, strict=True):
         check_fit(adapter, source, model, slots)
     return [str(folder) for folder in write_adapters(adapters, model, slots, scratch / "lora")]
@@ -65,7 +64,7 @@ def _adapter_fault(job: OpenJob[Options]) -> str | None:
     """`build` refuses these, but the folder may be from an earlier release, or have met another TensorRT-LLM."""
     if not job.adapters:
         return None
-    model, slots = architecture(job.manifest.model_config), Slots.parse(job.manifest.details["lora"])
+    model, slots = job.manifest.model.described(), Slots.parse(job.manifest.details["lora"])
     backend = job.manifest.details["backend"]
     if backend == "tensorrt" and slots.unpaired(model, job.manifest.recipe.format):
         return "This engine was built so that TensorRT-LLM drops the adapter of its gate and up projections."
@@ -83,7 +82,7 @@ class TensorRtLlmRunner(Runner):
             adapters=len(job.adapters),
             prompt_table=self._virtual_tokens > 0,
         )
-        self.worker, self._scores, self._hidden = worker, options.context_logits, describe(manifest.model_config).hidden
+        self.worker, self._scores, self._hidden = worker, options.context_logits, manifest.model.hidden
         backend, ranks = manifest.details["backend"], options.world_size
         self._adapter_fault = _adapter_fault(job)
         self._staged = backend == "tensorrt" and options.pipeline_parallel > 1

@@ -12,7 +12,6 @@ from pipeline.config import Limits
 from pipeline.engines.building import BuildJob
 from pipeline.engines.tensorrt_llm.settings import SERVE_CONFIG, Backend, Options
 from pipeline.files import read_json, write_json, write_text
-from pipeline.models.families import describe
 from pipeline.quantization.export import portable_config
 
 _BENCH = "bench"
@@ -28,7 +27,7 @@ def prepare_serving(job: BuildJob[Options], backend: Backend) -> dict[str, Any]:
     longest_prompt = min(job.limits.max_input_len, job.limits.max_seq_len - _MMLU_ANSWER)
     commands = []
     if bench:
-        _write_requests(job.output / _REQUESTS, job.limits, describe(job.info.model_config).vocab)
+        _write_requests(job.output / _REQUESTS, job.limits, job.info.model.vocab)
         commands.append(["trtllm-bench", *bench, "--dataset", _REQUESTS])
     # Its other tasks need packages that TensorRT-LLM does not install.
     commands.append(["trtllm-eval", "--model", backend, *evaluate, "mmlu", "--max_input_length", str(longest_prompt)])
@@ -64,7 +63,7 @@ def _for_engine(job: BuildJob[Options]) -> tuple[list[str], list[str], list[str]
     if job.info.model_config["model_type"] == "chatglm":
         # transformers reads its config only through the makers' code, which an export does not carry.
         return serve, [], serve
-    config = portable_config(job.info.model_config | {"dtype": job.info.dtype})
+    config = portable_config(job.info.model_config | {"dtype": job.info.model.dtype})
     write_json(job.output / "config.json", config)
     # Even for an engine, trtllm-bench fails without a Hugging Face folder that has weights. It only counts them.
     write_json(job.output / _BENCH / "config.json", config)

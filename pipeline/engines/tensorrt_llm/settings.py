@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import MinLen
 
 from pipeline.config import Auto, Count, Dtype, EngineOptions, Limits, Natural, Text
+from pipeline.models.decoder import Model
 
 Backend = Literal["tensorrt", "pytorch"]
 Command = Annotated[tuple[Text, ...], MinLen(1)]
@@ -37,11 +38,10 @@ class Options(EngineOptions):
     def world_size(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
 
-    def dtype_for(self, model_config: dict[str, Any]) -> Dtype:
+    def dtype_for(self, model: Model) -> Dtype:
         if self.dtype != "auto":
             return self.dtype
-        stored = model_config.get("dtype") or model_config.get("torch_dtype")
-        return "bfloat16" if stored == "bfloat16" else "float16"
+        return "bfloat16" if model.dtype == "bfloat16" else "float16"
 
     def tokens_per_step(self, limits: Limits) -> int:
         if self.max_num_tokens != "auto":
