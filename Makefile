@@ -54,7 +54,7 @@ check-tensorrt-llm-pins: $(RUNTIME)
 
 # The contract suite on the real install. Its attention kernels need wider heads than the tiny models have.
 test-tensorrt-llm: $(DEVELOPMENT)
-	TEST_TENSORRT_LLM=real TINY_WIDTH=4 $(BIN)/pytest tests/test_contract.py -k 'tensorrt_llm$(if $(ONLY), and ($(ONLY)))' -rs
+	TEST_TENSORRT_LLM=real TINY_WIDTH=4 $(BIN)/pytest tests/contract/test_contract.py -k 'tensorrt_llm$(if $(ONLY), and ($(ONLY)))' -rs
 
 # The transformers of TensorRT-LLM 1.2, for the test that our checkpoints load there.
 test: .venv/transformers4

@@ -11,34 +11,35 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.config import CorpusSettings, Recipe
 from pipeline.console import quiet_libraries
+from pipeline.formats import Quantization
 from pipeline.planning.composition import load_yaml
+from pipeline.settings import CorpusSettings
 from pipeline.specs import Corpus
-from pipeline.stages.workspace import MODEL, PARAMS, REFERENCE
+from pipeline.workspace import MODEL, PARAMS, REFERENCE
 
 RECIPES = {
-    "int4_awq": Recipe(format="int4_awq", group_size=64, head="int8"),
-    "fp8": Recipe(format="fp8"),
-    "fp8_cache": Recipe(format="none", kv_cache="fp8"),
-    "int8_sq": Recipe(format="int8_sq"),
-    "w4a8_awq": Recipe(format="w4a8_awq", group_size=64),
-    "nvfp4": Recipe(format="nvfp4"),
+    "int4_awq": Quantization(format="int4_awq", group_size=64, head="int8"),
+    "fp8": Quantization(format="fp8"),
+    "fp8_cache": Quantization(format="none", kv_cache="fp8"),
+    "int8_sq": Quantization(format="int8_sq"),
+    "w4a8_awq": Quantization(format="w4a8_awq", group_size=64),
+    "nvfp4": Quantization(format="nvfp4"),
 }
 
 
-def measure(recipe: Recipe, folder: Path) -> dict[str, float]:
+def measure(recipe: Quantization, folder: Path) -> dict[str, float]:
+    from pipeline.checkpoints.reader import Checkpoint
+    from pipeline.checkpoints.simulation import simulate
     from pipeline.evaluation.fidelity import Recorded, score
     from pipeline.evaluation.recording import Head
     from pipeline.evaluation.reference import WINDOWS
-    from pipeline.models.checkpoint import Checkpoint
-    from pipeline.models.encoding import pack_windows
-    from pipeline.models.simulation import simulate
-    from pipeline.models.tokenizer_import import end_ids, import_tokenizer
     from pipeline.quantization.export import QuantizeJob, export_checkpoint
     from pipeline.runtime.original import OriginalRunner
     from pipeline.runtime.runner import BASE
-    from pipeline.sources.corpus import read_documents
+    from pipeline.text.corpus import read_documents
+    from pipeline.text.tokenizer_import import end_ids, import_tokenizer
+    from pipeline.text.tokenizing import pack_windows
 
     tokenizer, calib = import_tokenizer(MODEL), CorpusSettings.parse(load_yaml(PARAMS)["quantize"]["calib"])
     windows, ends = (

@@ -19,12 +19,12 @@ import torch
 from gpu_workspace import Workspace, prepare_text, print_table
 from transformers import AutoModelForCausalLM, Phi3Config
 
-from pipeline.config import BenchmarkSettings
 from pipeline.console import quiet_libraries
 from pipeline.engines.aoti.plan import ENTRY_FILE, Plan
 from pipeline.engines.opening import open_engine
 from pipeline.evaluation.timing import time_runner
 from pipeline.manifest import read_manifest
+from pipeline.settings import BenchmarkSettings
 
 PROMPT, NEW, BATCH = 128, 256, 8
 COMMON = {"engine.max_seq_len": 2048, "engine.max_batch_size": BATCH, "engine.max_beam_width": 1}

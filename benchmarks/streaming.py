@@ -16,13 +16,13 @@ import psutil
 from pipeline.console import quiet_libraries
 from pipeline.engines.opening import open_engine
 from pipeline.manifest import read_manifest
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.conversation import Conversation, SinkCache, Window
 from pipeline.runtime.decoding import log_softmax
 from pipeline.runtime.runner import BASE, Runner, Sampling
 from pipeline.runtime.stepping import Stepper, SteppingRunner
-from pipeline.sources.prompts import read_turns
-from pipeline.sources.text import read_text
+from pipeline.text.prompts import read_turns
+from pipeline.text.reading import read_text
+from pipeline.text.tokenizer import Tokenizer
 
 SINKS = 4
 

@@ -20,13 +20,13 @@ from unittest import mock
 from scratch import Scratch
 
 from pipeline.console import quiet_libraries
-from pipeline.engines.llama_cpp.options import GgufType
+from pipeline.engines.llama_cpp.engine import GgufType
 from pipeline.evaluation.findings import Finding
 from pipeline.evaluation.verdict import finding_limit, judge
 from pipeline.files import read_json
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.specs import ReportSpec
-from pipeline.stages.workspace import CONF, PARAMS, QUALITY, SPECS, read_spec
+from pipeline.workspace import CONF, PARAMS, QUALITY, SPECS, read_spec
 
 FORMATS = ("none", "int8", "int4", "int4_awq")
 BUILDS = [

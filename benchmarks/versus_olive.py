@@ -18,11 +18,12 @@ import numpy as np
 import yaml
 from scratch import Scratch, timed
 
-from pipeline.config import BenchmarkSettings, Limits
 from pipeline.engines.opening import open_engine
 from pipeline.evaluation.timing import time_runner
 from pipeline.files import folder_files
+from pipeline.limits import Limits
 from pipeline.runtime.runner import BASE, Prompt, Runner
+from pipeline.settings import BenchmarkSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}

@@ -1,11 +1,16 @@
 """How a tensor is stored, how its numbers are found, and the formats that name a choice of each."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from pipeline.records import Dtype, Record
 
 Kind = Literal["float", "int8", "int4", "fp8", "nvfp4"]
 Format = Literal["none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"]
+HeadFormat = Literal["none", "int8", "int4", "fp8"]
+KvFormat = Literal["none", "fp8"]
 NVFP4_GROUP = 16
+UNIFIED = "huggingface"  # the layout of ModelOpt's unified checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,3 +94,73 @@ PRESETS: dict[Format, Preset] = {
         nearest=("int4_awq", "int8"),
     ),
 }
+
+
+class Quantization(Record):
+    """The settings under `quantize`, with every `auto` resolved."""
+
+    format: Format
+    group_size: int | None = None
+    kv_cache: KvFormat = "none"
+    head: HeadFormat = "none"
+    exclude: tuple[str, ...] = ()
+
+    @property
+    def rounds(self) -> bool:
+        """Whether anything at all is quantized."""
+        return not self.format == self.head == self.kv_cache == "none"
+
+    @property
+    def preset(self) -> Preset:
+        return PRESETS[self.format]
+
+    @property
+    def method(self) -> Method:
+        return self.preset.method
+
+    @property
+    def scheme(self) -> Scheme:
+        """Of the blocks' modules, but for those that are excluded."""
+        return self._grouped(self.preset.scheme)
+
+    @property
+    def head_scheme(self) -> Scheme:
+        return FLOAT if self.head == "none" else self._grouped(Scheme(weights=self.head))
+
+    @property
+    def rescales_inputs(self) -> bool:
+        return self.method.smoothing != "none"
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.scheme.inputs != "float" or self.kv_cache != "none"
+
+    @property
+    def calibrated(self) -> bool:
+        return self.preset.calibrated or self.kv_cache != "none"
+
+    def without_head(self) -> "Quantization":
+        """All that calibration depends on. The head is rounded apart, afterwards."""
+        return replace(self, head="none", group_size=self.group_size if self.preset.scheme.takes_group_size else None)
+
+    def _grouped(self, scheme: Scheme) -> Scheme:
+        return replace(scheme, group=self.group_size) if scheme.takes_group_size else scheme
+
+
+class CheckpointRequirements(Record):
+    """What an engine requires of its checkpoint. Nothing else about the engine enters the key of `calibrate`."""
+
+    layout: str = UNIFIED  # or the name of the engine whose own tools write it
+    # The type to calibrate and export in. None leaves it to `calibrate`: float32 on a CPU, 16 bits on a GPU.
+    dtype: Dtype | None = None
+    # Roles (see `Block.linears`) whose input the engine cannot rescale, so AWQ must leave them alone.
+    unsmoothed: tuple[str, ...] = ()
+    # `one`: the engine ignores calibrated scales of an FP8 cache, so the checkpoint and its simulation must have 1.
+    kv_scales: Literal["calibrated", "one"] = "calibrated"
+    # For an engine's own layout: parallelism, toolchain and whatever else changes the files.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def unified(self) -> bool:
+        """Only then can we read the checkpoint back, and simulate it."""
+        return self.layout == UNIFIED

@@ -5,11 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import Limits, Recipe, Record
 from pipeline.errors import ArtifactError
 from pipeline.files import folder_files, read_json, sha256, write_json
+from pipeline.formats import Quantization
+from pipeline.limits import Limits
 from pipeline.migration import migrate_manifest
 from pipeline.models.decoder import Model
+from pipeline.records import Record
 from pipeline.sources.origin import Origin
 
 FORMAT_VERSION = 2
@@ -24,7 +26,7 @@ class Manifest(Record):
     origin: Origin
     model: Model  # all that a runner needs to know of it
     model_config: dict[str, Any]  # the checkpoint's config.json, for the record
-    recipe: Recipe
+    recipe: Quantization
     limits: Limits
     vocab_size: int
     end_ids: tuple[int, ...]  # any of them ends an answer; the first fills arrays

@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from pipeline.config import (
-    BenchmarkSettings,
-    ConversationSettings,
-    CorpusSettings,
-    GoldenSettings,
-    Limits,
-    Needs,
-    Recipe,
-    Record,
-)
+from pipeline.formats import CheckpointRequirements, Quantization
+from pipeline.limits import Limits
+from pipeline.records import Record
+from pipeline.settings import BenchmarkSettings, ConversationSettings, CorpusSettings, GoldenSettings
 
 
 class Repository(Record):
@@ -66,8 +60,8 @@ class AdaptersSpec(Spec):
 
 
 class QuantizeSpec(Spec):
-    recipe: Recipe
-    needs: Needs
+    recipe: Quantization
+    requirements: CheckpointRequirements
     calib: Corpus | None
     device: str
     tokenizer: TokenizerSettings

@@ -27,7 +27,7 @@ def own_log(monkeypatch):
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     """Tiny models, adapters, checkpoints and engines, each made once. Treat them as read-only."""
-    from tests.zoo import Zoo
+    from tests.support.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
 
@@ -46,7 +46,7 @@ def warm_python():
 @pytest.fixture(scope="session")
 def built_project(tmp_path_factory, zoo, warm_python):
     """A Git and DVC project around a tiny Llama, with its default INT8 OpenVINO build committed. Read-only."""
-    from tests.project import Project
+    from tests.support.project import Project
 
     project = Project.create(tmp_path_factory.mktemp("built") / "project", zoo.model(), warm_python)
     project.first_run = project.repro()

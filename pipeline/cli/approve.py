@@ -4,11 +4,11 @@ import argparse
 
 from pipeline.console import log
 from pipeline.errors import ArtifactError
-from pipeline.evaluation.approval import write_approved
+from pipeline.goldens.approval import write_approved
 from pipeline.planning.overlaps import refuse_destination_in_outputs
 from pipeline.publishing import replacing
 from pipeline.stages.finished import changes_since, finished_build
-from pipeline.stages.workspace import DISPOSABLE
+from pipeline.workspace import DISPOSABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from pipeline.runtime.conversation import Conversation
-    from pipeline.sources.prompts import read_turns
+    from pipeline.text.prompts import read_turns
 
     script = read_turns(arguments.input_file) if arguments.input_file else None
     loaded = running.load(arguments)

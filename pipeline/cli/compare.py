@@ -9,7 +9,7 @@ from pipeline.experiments.listing import list_runs
 from pipeline.files import write_text
 from pipeline.reporting.comparison import comparison_csv, comparison_page, comparison_text
 from pipeline.reporting.ranking import ORDERS, rank
-from pipeline.stages.workspace import CONF, VERDICT
+from pipeline.workspace import CONF, VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

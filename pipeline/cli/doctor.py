@@ -2,7 +2,7 @@
 
 import argparse
 
-from pipeline.stages.workspace import CONF, PARAMS, shipped_project
+from pipeline.workspace import CONF, PARAMS, shipped_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from pipeline.planning.overlaps import refuse_destination_in_outputs
 from pipeline.publishing import filling
 from pipeline.reporting.release import Release, commands, write_release
 from pipeline.stages.finished import Build, changes_since, finished_build
-from pipeline.stages.workspace import DISPOSABLE, ENGINE, QUALITY, REPORT, SPECS, SPEED
+from pipeline.workspace import DISPOSABLE, ENGINE, QUALITY, REPORT, SPECS, SPEED
 
 _SHOWN = 6
 

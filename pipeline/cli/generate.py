@@ -60,10 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _prompts(arguments: argparse.Namespace, loaded: running.Loaded) -> list[tuple[str, "Prompt"]]:
     """Each prompt, checked, with the text to show for it."""
-    from pipeline.models.encoding import encode_prompt
     from pipeline.runtime.runner import Prompt
-    from pipeline.sources.prompts import PromptEntry, read_prompts
-    from pipeline.sources.tokens import read_prompt_table
+    from pipeline.text.prompts import PromptEntry, read_prompts
+    from pipeline.text.token_files import read_prompt_table
+    from pipeline.text.tokenizing import encode_prompt
 
     runner, tokenizer = loaded.runner, loaded.tokenizer
     if arguments.input_file:
@@ -97,7 +97,7 @@ def _write_arrays(
 ) -> None:
     import numpy as np
 
-    from pipeline.evaluation.goldens import filled
+    from pipeline.goldens.arrays import filled
 
     rows = [
         answer if arguments.model_dir else [*prompt.ids, *answer]

@@ -13,7 +13,7 @@ from pipeline.experiments.git import git, identity
 from pipeline.files import copy_files, folder_files, write_text
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.publishing import filling
-from pipeline.stages.workspace import CONF, PARAMS, shipped_project
+from pipeline.workspace import CONF, PARAMS, shipped_project
 
 # The wheel carries the same list; see pyproject.toml.
 TEMPLATE = (

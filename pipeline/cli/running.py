@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.stages.workspace import ENGINE
+from pipeline.workspace import ENGINE
 
 if TYPE_CHECKING:
-    from pipeline.models.tokenizer import Tokenizer
     from pipeline.runtime.runner import Runner, Sampling
+    from pipeline.text.tokenizer import Tokenizer
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _LEVELS = {
@@ -92,8 +92,8 @@ def load(arguments: argparse.Namespace) -> Loaded:
 def _load_original(arguments: argparse.Namespace) -> Loaded:
     from pipeline.machine import torch_device
     from pipeline.models.loading import attach_adapters, load_model
-    from pipeline.models.tokenizer_import import end_ids, import_tokenizer
     from pipeline.runtime.original import OriginalRunner
+    from pipeline.text.tokenizer_import import end_ids, import_tokenizer
 
     folder, dtype = arguments.model_dir, _DTYPES.get(arguments.data_type, arguments.data_type or "float32")
     model = attach_adapters(load_model(folder, dtype, torch_device("auto", "device")), arguments.lora_dir)
@@ -105,8 +105,8 @@ def _load_original(arguments: argparse.Namespace) -> Loaded:
 def _load_engine(arguments: argparse.Namespace) -> Loaded:
     from pipeline.engines.opening import open_engine
     from pipeline.manifest import check_files, read_manifest
-    from pipeline.models.tokenizer import Tokenizer
-    from pipeline.models.tokenizer_import import import_tokenizer
+    from pipeline.text.tokenizer import Tokenizer
+    from pipeline.text.tokenizer_import import import_tokenizer
 
     if arguments.data_type:
         raise InputError("--data_type is for --model_dir.", "An engine's type is set when it is built: engine.dtype.")

@@ -12,7 +12,7 @@ from pipeline.console import log, noise_to
 from pipeline.errors import InputError
 from pipeline.stages.guards import guarded, run_by_dvc
 from pipeline.stages.rollback import provisional
-from pipeline.stages.workspace import CONF, LOGS, WORK
+from pipeline.workspace import CONF, LOGS, WORK
 
 STAGES = (
     "configure",

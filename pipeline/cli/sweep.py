@@ -5,17 +5,17 @@ import json
 from pathlib import Path
 
 from pipeline.errors import ConfigError, InputError
-from pipeline.evaluation.approval import GOLDENS
 from pipeline.experiments.listing import list_runs
 from pipeline.experiments.lockfile import LOCK
 from pipeline.experiments.repository import Repository
 from pipeline.experiments.sweep import Sweep
 from pipeline.experiments.trials import Trial, plan_steps, plan_trials
 from pipeline.files import read_json
+from pipeline.goldens.approval import GOLDENS
 from pipeline.planning.pins import Pins
 from pipeline.reporting.comparison import comparison_text
 from pipeline.reporting.ranking import rank
-from pipeline.stages.workspace import CONF, KL_PLOT, LOGS, MEMO, PARAMS, REVISIONS, SPECS, VERDICT
+from pipeline.workspace import CONF, KL_PLOT, LOGS, MEMO, PARAMS, REVISIONS, SPECS, VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pipeline.stages.workspace import CONF, shipped_project
+from pipeline.workspace import CONF, shipped_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,20 +5,20 @@ import math
 from pathlib import Path
 
 from pipeline.console import log
-from pipeline.engines.verifying import verify_engine
 from pipeline.errors import ArtifactError, InputError
-from pipeline.evaluation.approval import GOLDENS
-from pipeline.evaluation.replay import TOLERANCE
 from pipeline.experiments.lockfile import LOCK, read_workspace, unfinished_stage
 from pipeline.files import read_json, write_text
+from pipeline.goldens.approval import GOLDENS
+from pipeline.goldens.replay import TOLERANCE
 from pipeline.manifest import read_manifest
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.publishing import finish_replacing
 from pipeline.reporting.checksums import EXPORTED_VERDICT, check_checksums, is_export
 from pipeline.reporting.differences import describe, junit, rule
 from pipeline.specs import ReportSpec
 from pipeline.stages.finished import checked_outputs
-from pipeline.stages.workspace import ENGINE, SPECS, read_spec
+from pipeline.text.tokenizer import Tokenizer
+from pipeline.verifying import verify_engine
+from pipeline.workspace import ENGINE, SPECS, read_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pipeline import machine
-from pipeline.config import Config, EngineOptions, Limits, Needs, Recipe
+from pipeline.engines.options import EngineOptions
 from pipeline.errors import UnsupportedError
-from pipeline.formats import PRESETS, Format, Scheme
+from pipeline.formats import PRESETS, CheckpointRequirements, Format, Quantization, Scheme
+from pipeline.limits import Limits
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
+from pipeline.settings import Config
 
 Options = TypeVar("Options", bound=EngineOptions)
 STRICT_KL = 1e-4
@@ -42,7 +44,7 @@ class Capabilities:
 
 
 @dataclass(frozen=True)
-class Lack:
+class Missing:
     """Something that this machine misses, and the command that mends it."""
 
     problem: str
@@ -56,7 +58,7 @@ class Target(Generic[Options]):
     config: Config
     options: Options
     model: Model
-    recipe: Recipe
+    recipe: Quantization
     limits: Limits
     runtime_adapters: tuple[dict[str, Any], ...]  # their adapter_config.json
 
@@ -71,24 +73,24 @@ class Engine(ABC, Generic[Options]):
     libraries: tuple[str, ...]  # distributions whose versions change what it builds or computes
     install: str  # the command that installs them
 
-    def takes(self, options: Options) -> Capabilities:
+    def capabilities_with(self, options: Options) -> Capabilities:
         """What it takes with these options."""
         return self.capabilities
 
-    def lacks(self, options: Options) -> list[Lack]:
+    def missing(self, options: Options) -> list[Missing]:
         missing = [name for name in self.libraries if machine.version(name) is None]
-        return [Lack(f"{name} is not installed.", self.install) for name in missing]
+        return [Missing(f"{name} is not installed.", self.install) for name in missing]
 
-    def check_model(self, model: Model, limits: Limits, takes: Capabilities) -> None:
+    def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
         """Raise UnsupportedError unless it computes this model, whatever the other settings.
 
         Planning asks the other engines too, and adds those that agree to the remedy. So name none of them here.
         """
-        if takes.families is not None and model.family not in takes.families:
+        if capabilities.families is not None and model.family not in capabilities.families:
             raise UnsupportedError(
-                f"engine={self.name} does not take the {model.family} family; it takes {', '.join(takes.families)}."
+                f"engine={self.name} does not take the {model.family} family; it takes {', '.join(capabilities.families)}."
             )
-        missing = model.features - (takes.features if takes.families is None else takes.families[model.family])
+        missing = model.features - (capabilities.features if capabilities.families is None else capabilities.families[model.family])
         if Feature.OPAQUE in missing:
             raise UnsupportedError(f"engine={self.name} does not take the {model.family} family: it is not described.")
         for feature in Feature:
@@ -102,8 +104,8 @@ class Engine(ABC, Generic[Options]):
     def check(self, target: Target[Options]) -> None:
         """Raise an EnginesmithError for settings that the capabilities allow but this engine cannot build."""
 
-    def needs(self, target: Target[Options]) -> Needs:
-        return Needs()
+    def requirements(self, target: Target[Options]) -> CheckpointRequirements:
+        return CheckpointRequirements()
 
     def device(self, options: Options) -> str:
         """`cpu` or `cuda`."""

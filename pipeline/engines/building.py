@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
-from pipeline.config import EngineOptions, Limits
+from pipeline.checkpoints.info import FOLDS_FILE, CheckpointInfo
 from pipeline.engines.base import Options
 from pipeline.engines.opening import LORA, open_engine
+from pipeline.engines.options import EngineOptions
 from pipeline.engines.registry import engine, engine_module
 from pipeline.files import copy_files
+from pipeline.limits import Limits
 from pipeline.manifest import Manifest, hash_files
-from pipeline.models.checkpoint_info import FOLDS_FILE, CheckpointInfo
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.runner import BASE, Prompt, Sampling
 from pipeline.sources.repository import local_weight_files, read_origin
+from pipeline.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

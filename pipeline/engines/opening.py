@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
+from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.engines.base import Options
 from pipeline.engines.registry import engine, engine_module, parse_options
 from pipeline.errors import UnsupportedError
 from pipeline.manifest import Manifest, check_files, read_manifest
-from pipeline.models.checkpoint_info import FOLDS_FILE
 from pipeline.models.decoder import Model
 from pipeline.models.lora import Adapter, read_adapter
 from pipeline.runtime.runner import Runner
@@ -33,7 +33,7 @@ def open_engine(folder: Path, lora_dirs: Sequence[Path] = (), *, verify: bool = 
     if verify:
         check_files(folder, manifest)
     options = parse_options(manifest.options)
-    if lacks := engine(manifest.engine).lacks(options):
+    if lacks := engine(manifest.engine).missing(options):
         raise UnsupportedError(f"{folder} needs {manifest.engine}, but: {lacks[0].problem}", lacks[0].remedy)
     if lora_dirs and not manifest.adapters:
         raise UnsupportedError(

@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-from pipeline.config import EngineOptions
 from pipeline.engines.base import Engine
+from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
 
 ENGINES = ("openvino", "tensorrt_llm", "aoti", "llama_cpp")
@@ -22,7 +22,7 @@ def engine_module(name: str, part: str) -> Any:
 
 
 def engine(name: str) -> Engine[Any]:
-    return engine_module(name, "options").ENGINE
+    return engine_module(name, "engine").ENGINE
 
 
 def parse_options(settings: dict[str, Any]) -> EngineOptions:

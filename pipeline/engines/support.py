@@ -19,9 +19,9 @@ _ROWS = {
 
 def support_table() -> str:
     declared = [engine(name).capabilities for name in ENGINES]
-    settings = [["Families", *(", ".join(takes.families or ["any, by its features"]) for takes in declared)]]
-    settings += [[label, *(_cell(takes, field) for takes in declared)] for label, field in _ROWS.items()]
-    features = [[feature.value, *(_builds(takes, feature) for takes in declared)] for feature in Feature]
+    settings = [["Families", *(", ".join(capabilities.families or ["any, by its features"]) for capabilities in declared)]]
+    settings += [[label, *(_cell(capabilities, field) for capabilities in declared)] for label, field in _ROWS.items()]
+    features = [[feature.value, *(_builds(capabilities, feature) for capabilities in declared)] for feature in Feature]
     return f"{_table('', settings)}\n\n{_table('A model with', features)}"
 
 
@@ -30,16 +30,16 @@ def _table(corner: str, rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _builds(takes: Capabilities, feature: Feature) -> str:
-    if feature not in takes.features:
+def _builds(capabilities: Capabilities, feature: Feature) -> str:
+    if feature not in capabilities.features:
         return "no"
-    if takes.families is None:
+    if capabilities.families is None:
         return "yes"
-    return ", ".join(family for family, built in takes.families.items() if feature in built)
+    return ", ".join(family for family, built in capabilities.families.items() if feature in built)
 
 
-def _cell(takes: Capabilities, field: str) -> str:
-    value = getattr(takes, field)
+def _cell(capabilities: Capabilities, field: str) -> str:
+    value = getattr(capabilities, field)
     return ("yes" if value else "no") if isinstance(value, bool) else ", ".join(map(str, value))
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pipeline.evaluation.choices import ending_fault
 from pipeline.evaluation.findings import Result, faults, worst
 from pipeline.evaluation.generation import Bench
-from pipeline.evaluation.goldens import Batch
+from pipeline.goldens.arrays import Batch
+from pipeline.goldens.choices import ending_fault
 from pipeline.runtime.runner import Prompt
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pipeline.config import Record
+from pipeline.records import Record
 
 Blame = Literal["quantization", "engine"]
 # What a finding's value is. `verdict.py` has the limit of each.

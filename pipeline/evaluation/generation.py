@@ -12,8 +12,8 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from pipeline.evaluation.choices import ending_fault, forced_logits, log_probs, ranked_scores, shortfall
 from pipeline.evaluation.findings import Result, faults, worst
+from pipeline.goldens.choices import ending_fault, forced_logits, log_probs, ranked_scores, shortfall
 from pipeline.runtime.runner import BASE, Completion, Prompt, Runner, Sampling
 
 # Model-written. Prompts are cut from it, so the checks are the same whatever the user's texts are.

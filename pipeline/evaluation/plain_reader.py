@@ -9,10 +9,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from pipeline.checkpoints.info import HEAD_FILE
+from pipeline.checkpoints.linear import Linear
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.errors import ArtifactError
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.checkpoint_info import HEAD_FILE
-from pipeline.models.weights import Linear
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -13,25 +13,25 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.checkpoints.allowances import Allowance
+from pipeline.checkpoints.reader import Checkpoint
+from pipeline.checkpoints.simulation import attach_simulated_adapters, simulate
 from pipeline.console import working
 from pipeline.errors import EnginesmithError, UnsupportedError
 from pipeline.evaluation import generation, stretches, weights
-from pipeline.evaluation.allowances import Allowance
 from pipeline.evaluation.answers import check_answers
 from pipeline.evaluation.beams import check_beams
 from pipeline.evaluation.effects import check_effect
 from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
 from pipeline.evaluation.findings import Finding, NotRun, Result, faults
-from pipeline.evaluation.goldens import Batch
 from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
 from pipeline.evaluation.sensitivity import layer_losses
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.goldens.arrays import Batch
 from pipeline.models.loading import attach_adapters
-from pipeline.models.simulation import attach_simulated_adapters, simulate
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt, Runner
+from pipeline.text.tokenizer import Tokenizer
 
 _NO_SIMULATION = "this engine's checkpoint has a layout of its own, which cannot be read back"
 PROBES = {

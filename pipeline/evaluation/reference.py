@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config import GoldenSettings
 from pipeline.console import working
-from pipeline.evaluation.goldens import Batch, first_difference, make_goldens, read_batches, variant
 from pipeline.evaluation.recording import Head, final_states, record
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.goldens.arrays import Batch, first_difference, make_goldens, read_batches, variant
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt
-from pipeline.sources.prompts import PromptEntry
+from pipeline.settings import GoldenSettings
+from pipeline.text.prompts import PromptEntry
+from pipeline.text.tokenizer import Tokenizer
 
 WINDOWS = "windows.npy"
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.simulation import SimulatedLinear
-from pipeline.models.weights import Linear
+from pipeline.checkpoints.linear import Linear
+from pipeline.checkpoints.reader import Checkpoint
+from pipeline.checkpoints.simulation import SimulatedLinear
 
 _TOKENS = 128
 _RELATIVE_STEP = {"fp8": 2**-3.5, "nvfp4": 2**-1.5}  # of a floating-point format, averaged over a binade

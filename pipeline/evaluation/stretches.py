@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.evaluation.choices import ending_fault
 from pipeline.evaluation.fidelity import Scores, score_text
 from pipeline.evaluation.findings import Finding, faults, worst
 from pipeline.evaluation.generation import mean_kl
 from pipeline.evaluation.recording import Head
+from pipeline.goldens.choices import ending_fault
 from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
 
 _SHORT = 16

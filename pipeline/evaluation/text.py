@@ -9,8 +9,8 @@ import jinja2
 from pipeline.errors import InputError
 from pipeline.evaluation.findings import Finding, faults
 from pipeline.evaluation.generation import TEXT
-from pipeline.evaluation.goldens import Batch, encode_input
-from pipeline.models.tokenizer import Encoder, Message
+from pipeline.goldens.arrays import Batch, encode_input
+from pipeline.text.tokenizer import Encoder, Message
 
 # Model-written.
 _TEXTS = (

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config import BenchmarkSettings
 from pipeline.console import track
 from pipeline.runtime.runner import Prompt, Runner, Sampling
+from pipeline.settings import BenchmarkSettings
 
 # Above this, the middle half of the rounds' ratios, over their median, leaves the first digit of a ratio in doubt.
 _WIDEST_SPREAD = 0.2

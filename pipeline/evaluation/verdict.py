@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.config import Record
 from pipeline.evaluation.findings import Blame, Finding, NotRun
+from pipeline.records import Record
 from pipeline.specs import Thresholds
 
 _NO_REFERENCE = "the reference is switched off"

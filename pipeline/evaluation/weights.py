@@ -9,14 +9,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from pipeline.checkpoints.allowances import FLOAT, Allowance, allowance, excess
+from pipeline.checkpoints.info import FOLDS_FILE
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import track
 from pipeline.errors import ArtifactError
-from pipeline.evaluation.allowances import FLOAT, Allowance, allowance, excess
 from pipeline.evaluation.findings import Blame, Finding, NotRun, Result, faults, worst
 from pipeline.evaluation.plain_reader import PlainReader
 from pipeline.formats import Method
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.checkpoint_info import FOLDS_FILE
 from pipeline.models.loading import built_in_config
 
 # Fields of a config that do not change what the model computes.

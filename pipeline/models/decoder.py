@@ -7,9 +7,9 @@ stored ones meant, and it needs a `Feature`, so that engines which do not read i
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
-from pipeline.config import Record
 from pipeline.errors import UnsupportedError
 from pipeline.models.features import Feature, present
+from pipeline.records import Record
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 RopeKind = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]

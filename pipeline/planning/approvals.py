@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from pipeline.config import Recipe
 from pipeline.engines.registry import engine
 from pipeline.errors import EnginesmithError
-from pipeline.evaluation.approval import APPROVAL, GOLDENS, Approval, read_approval
+from pipeline.formats import Quantization
+from pipeline.goldens.approval import APPROVAL, GOLDENS, Approval, read_approval
 from pipeline.sources.locations import locate
 
 
 def approved_folder(
     name: str,
-    recipe: Recipe,
+    recipe: Quantization,
     options: Mapping[str, Any],
     platform: Mapping[str, str],
     merged: Sequence[str],
@@ -40,7 +40,7 @@ def approved_folder(
 
 
 def stray_goldens(
-    folder: str, recipe: Recipe, options: Mapping[str, Any], platform: Mapping[str, str]
+    folder: str, recipe: Quantization, options: Mapping[str, Any], platform: Mapping[str, str]
 ) -> Iterator[str]:
     """For a target with nothing in its `folder`: a warning for each approval of the same engine and precision."""
     wanted = _precision(recipe, options) + engine(options["name"]).precision_tags(options, platform)
@@ -59,7 +59,7 @@ def stray_goldens(
         )
 
 
-def _precision(recipe: Recipe, options: Mapping[str, Any]) -> list[str]:
+def _precision(recipe: Quantization, options: Mapping[str, Any]) -> list[str]:
     parts = [options["name"], recipe.format]
     if recipe.group_size:
         parts.append(f"g{recipe.group_size}")

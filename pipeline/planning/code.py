@@ -11,7 +11,7 @@ _PACKAGE = Path(pipeline.__file__).parent
 _IMPORT = re.compile(rb"^\s*(?:from (pipeline[\w.]*) import (\([^)]*\)|.*)|import (pipeline[\w.]*))", re.M)
 # These change what is said, or hold the schema of settings whose values are in the key anyway.
 _INERT = {"pipeline.console", "pipeline.errors", "pipeline.specs"}
-_ENGINE_PARTS = ("options", "build", "runner", "checkpoint")
+_ENGINE_PARTS = ("engine", "build", "runner", "checkpoint")
 
 
 def code_digests(*modules: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.errors import ConfigError
 from pipeline.planning.params import config_files
-from pipeline.sources.text import check_size
+from pipeline.text.reading import check_size
 
 Params = dict[str, Any]
 Key = tuple[str, ...]

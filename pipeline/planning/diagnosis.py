@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import machine
-from pipeline.engines.base import Lack
+from pipeline.engines.base import Missing
 from pipeline.engines.registry import ENGINES, engine, parse_options
 from pipeline.errors import EnginesmithError
 from pipeline.planning.composition import compose_params, load_yaml
@@ -20,7 +20,7 @@ _EXTRAS = {"sweep": "ray", "s3": "dvc-s3", "datasets": "pyarrow"}
 class Finding:
     subject: str
     detail: str
-    lacks: list[Lack]
+    lacks: list[Missing]
     required: bool = False  # the project's present target cannot be built without it
 
 
@@ -35,32 +35,32 @@ def diagnose(conf: Path, params: Path) -> list[Finding]:
         try:
             composed = current if chosen else compose_params(conf, [f"engine={name}"])[0]["engine"]
             options = parse_options(composed)
-            lacks = engine(name).lacks(options)
+            lacks = engine(name).missing(options)
             detail = "" if lacks else f"on {engine(name).hardware(options)['name']}"
         except EnginesmithError as error:
-            lacks, detail = [Lack(error.problem, error.remedy)], ""
+            lacks, detail = [Missing(error.problem, error.remedy)], ""
         findings.append(Finding(f"engine={name}", detail, lacks, required=chosen))
     for extra, library in _EXTRAS.items():
-        lack = Lack(f"{library} is not installed.", f"make install EXTRAS={extra}, or pip install {library}")
+        lack = Missing(f"{library} is not installed.", f"make install EXTRAS={extra}, or pip install {library}")
         findings.append(Finding(f"extra {extra}", "", [] if machine.version(library) else [lack]))
     return findings
 
 
-def _tool_lacks() -> list[Lack]:
-    lacks = [Lack(f"{name} is not installed.", f"pip install {name}") for name in _NEEDED if not machine.version(name)]
+def _tool_lacks() -> list[Missing]:
+    lacks = [Missing(f"{name} is not installed.", f"pip install {name}") for name in _NEEDED if not machine.version(name)]
     if not shutil.which("git"):
-        lacks.append(Lack("Git is not installed.", "Install it with your system's package manager."))
+        lacks.append(Missing("Git is not installed.", "Install it with your system's package manager."))
     return lacks
 
 
-def _project_lacks(root: Path) -> list[Lack]:
+def _project_lacks(root: Path) -> list[Missing]:
     lacks = []
     if not any((folder / ".git").exists() for folder in (root.resolve(), *root.resolve().parents)):
-        lacks.append(Lack("This is not a Git repository.", "git init && git add -A && git commit -m 'Start'"))
+        lacks.append(Missing("This is not a Git repository.", "git init && git add -A && git commit -m 'Start'"))
     if not str(root.resolve()).isascii():
-        lacks.append(Lack("DVC fails on --temp and queued experiments under a non-ASCII path.", "Move the project."))
+        lacks.append(Missing("DVC fails on --temp and queued experiments under a non-ASCII path.", "Move the project."))
     settings = configparser.ConfigParser()
     settings.read([root / ".dvc/config", root / ".dvc/config.local"])
     if not settings.getboolean("hydra", "enabled", fallback=False):
-        lacks.append(Lack("DVC's Hydra composition is off.", "dvc config hydra.enabled true"))
+        lacks.append(Missing("DVC's Hydra composition is off.", "dvc config hydra.enabled true"))
     return lacks

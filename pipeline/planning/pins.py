@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import machine
-from pipeline.config import CorpusSettings
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json, sha256, write_json
 from pipeline.memo import remembered
-from pipeline.sources.corpus import LIMIT_MB, PARQUET_REMEDY, dataset_files, file_documents
+from pipeline.settings import CorpusSettings
 from pipeline.sources.locations import as_dataset, is_hub_id, locate
 from pipeline.sources.repository import local_files, needed_files
-from pipeline.sources.text import check_size
 from pipeline.specs import Corpus, Repository
+from pipeline.text.corpus import LIMIT_MB, PARQUET_REMEDY, dataset_files, file_documents
+from pipeline.text.reading import check_size
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import machine, specs
-from pipeline.config import Config
 from pipeline.engines.base import Target
 from pipeline.engines.registry import engine, module_name, parse_options
 from pipeline.errors import ConfigError, InputError, UnsupportedError
 from pipeline.files import folder_files
 from pipeline.models.adapter_config import check_adapter_config
 from pipeline.models.family import family_modules
-from pipeline.models.templates import prompt_template
 from pipeline.planning.approvals import approved_folder, stray_goldens
 from pipeline.planning.code import code_digests, data_digests
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.target import resolve_target
 from pipeline.planning.thresholds import resolve_thresholds
+from pipeline.settings import Config
 from pipeline.sources.locations import is_hub_id, lengths_file, locate
-from pipeline.sources.prompts import read_prompts, read_turns
+from pipeline.text.prompts import read_prompts, read_turns
+from pipeline.text.templates import prompt_template
 
 _MODELLING = ("torch", "transformers", "tokenizers")
 _READ_THE_MODEL = ("quantize", "reference", "evaluate", "benchmark")
@@ -58,7 +58,7 @@ def make_plan(params: dict[str, Any], conf: Path, pins: Pins, *, check_machine: 
     config = Config.parse(params)
     options = parse_options(config.engine)
     _check_settings(config)
-    if check_machine and (lacks := engine(options.name).lacks(options)):
+    if check_machine and (lacks := engine(options.name).missing(options)):
         raise UnsupportedError(f"engine={options.name} cannot run here: {lacks[0].problem}", lacks[0].remedy)
     model = pins.repository(config.model.source, config.model.revision, "model")
     adapters = [pins.repository(source, None, "adapter_model") for source in config.lora.sources]
@@ -111,7 +111,7 @@ class _Specs:
         self.config, self.options, self.engine = target.config, target.options, engine(target.options.name)
         self.adapters = tuple(adapter.repository for adapter in adapters)
         self.merges = bool(adapters) and self.config.lora.mode == "merged"
-        self.needs = self.engine.needs(target)
+        self.requirements = self.engine.requirements(target)
         self.adapter_tokenizer = self.config.lora.tokenizer == "adapter"
         self.tokenizer = specs.TokenizerSettings(
             prompt_template=self.config.model.prompt_template,
@@ -158,7 +158,7 @@ class _Specs:
         return key
 
     def _quantize(self) -> specs.QuantizeSpec:
-        recipe, own = self.target.recipe, self.needs.layout != "huggingface"
+        recipe, own = self.target.recipe, self.requirements.layout != "huggingface"
         device = machine.torch_device(self.config.quantize.device, "quantize.device") if recipe.rounds else "cpu"
         libraries = [*_MODELLING, *["nvidia-modelopt"] * (recipe.rounds and not own), *["peft"] * self.merges]
         # Rounding to nearest gives the same integers everywhere; calibration depends on the kernels.
@@ -168,7 +168,7 @@ class _Specs:
         return specs.QuantizeSpec(
             **key,
             recipe=recipe,
-            needs=self.needs,
+            requirements=self.requirements,
             calib=self.pins.corpus(self.config.quantize.calib) if recipe.calibrated else None,
             device=device,
             tokenizer=self.tokenizer,
@@ -191,7 +191,7 @@ class _Specs:
 
     def _build(self) -> specs.BuildSpec:
         key = self._key(
-            "build", "tokenizers", *["transformers"] * self.adapter_tokenizer, parts=("options", "build", "runner")
+            "build", "tokenizers", *["transformers"] * self.adapter_tokenizer, parts=("engine", "build", "runner")
         )
         return specs.BuildSpec(
             **key | ({"hardware": {}} if self.engine.portable(self.options) else {}),
@@ -208,7 +208,7 @@ class _Specs:
                 raise InputError(f"{path} has only {count} turns.", f"Set golden.conversation.turns={count}.")
             digest = self.pins.file(path)
         return specs.GoldenSpec(
-            **self._key("golden", "tokenizers", "numpy", parts=("options", "runner")),
+            **self._key("golden", "tokenizers", "numpy", parts=("engine", "runner")),
             name=self.name,
             golden=self.config.golden.arrays(),
             prompts_sha256=self.prompts_sha256,
@@ -219,14 +219,14 @@ class _Specs:
     def _evaluate(self) -> specs.EvaluateSpec:
         device, repository = self.reference_device, self.model.repository
         reads_back = importlib.util.find_spec(module_name(self.options.name, "read_back")) is not None
-        parts = ("options", "runner", "read_back") if reads_back else ("options", "runner")
+        parts = ("engine", "runner", "read_back") if reads_back else ("engine", "runner")
         libraries = (*_MODELLING, "peft") if self.adapters else _MODELLING
         far_length = self.config.evaluate.far_length
         return specs.EvaluateSpec(
             **self._key("evaluate", *libraries, device=device, parts=parts),
             tokenizer=self.tokenizer,
             adapter_tokenizer=self.adapter_tokenizer,
-            simulate=self.needs.layout == "huggingface",
+            simulate=self.requirements.layout == "huggingface",
             reads_back=reads_back,
             requantized=bool(self.engine.quantizes_itself(self.options)),
             far_length=None if far_length == "auto" else far_length,
@@ -238,7 +238,7 @@ class _Specs:
     def _benchmark(self) -> specs.BenchmarkSpec:
         baseline = self.config.benchmark.baseline and self.config.reference.enabled
         device = self.engine.device(self.options) if machine.torch_has_cuda() else "cpu"
-        key = self._key("benchmark", *("torch", "transformers") * baseline, parts=("options", "runner"))
+        key = self._key("benchmark", *("torch", "transformers") * baseline, parts=("engine", "runner"))
         key["hardware"] |= {"cpu": machine.cpu(), "cores": str(machine.cores())}
         key["hardware"] |= {name: os.environ[name] for name in _SPEED_VARIABLES if name in os.environ}
         return specs.BenchmarkSpec(
@@ -256,7 +256,7 @@ class _Specs:
         folder = approved_folder(self.name, *build, merged, runtime)
         approved = {name: self.pins.file(path) for name, path in folder_files(locate(folder)).items()}
         # Only to replay approved goldens does this stage run the engine.
-        key = self._key("report", parts=("options", "runner") * bool(approved))
+        key = self._key("report", parts=("engine", "runner") * bool(approved))
         key["code"] |= data_digests("reporting/templates")
         return specs.ReportSpec(
             **key,

@@ -34,7 +34,9 @@ def estimate(plan: Plan, stages: Collection[str]) -> Estimate:
     packed = model.parameters * (target.recipe.scheme.bytes_per_weight or stored)
     head = 4 * model.vocab * model.hidden
     disk = {"download": model.parameters * stored, "quantize": packed + 2 * head, "build": packed + head}
-    cache = 2 * model.cache_width * target.limits.max_seq_len * target.limits.max_batch_size * target.limits.max_beam_width
+    cache = (
+        2 * model.cache_width * target.limits.max_seq_len * target.limits.max_batch_size * target.limits.max_beam_width
+    )
     loads = {
         "quantize": (quantize.device, model.parameters * (stored if quantize.device == "cuda" else 4)),
         "build": (engine(target.options.name).device(target.options), packed + cache),

@@ -3,14 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
-from pipeline.config import Config, EngineOptions, HeadFormat, Limits, Recipe
 from pipeline.engines.base import Capabilities, Target
+from pipeline.engines.options import EngineOptions
 from pipeline.engines.registry import ENGINES, engine
 from pipeline.errors import ConfigError, UnsupportedError
-from pipeline.formats import INT4, INT8, PRESETS
+from pipeline.formats import INT4, INT8, PRESETS, HeadFormat, Quantization
+from pipeline.limits import Limits
 from pipeline.models.decoder import Model
 from pipeline.models.family import describe
 from pipeline.models.features import Feature
+from pipeline.settings import Config
 
 _DEFAULT_SEQ_LEN = 2048
 
@@ -26,14 +28,14 @@ def resolve_target(
     model = describe(model_config)
     limits = _limits(options, model)
     declared = engine(options.name)
-    takes = declared.takes(options)
-    _check_model(options, model, limits, takes)
-    if options.dtype not in ("auto", *takes.dtypes):
+    capabilities = declared.capabilities_with(options)
+    _check_model(options, model, limits, capabilities)
+    if options.dtype not in ("auto", *capabilities.dtypes):
         raise UnsupportedError(
             f"engine={options.name} does not take engine.dtype={options.dtype}.",
-            f"Use auto, {', '.join(takes.dtypes)}.",
+            f"Use auto, {', '.join(capabilities.dtypes)}.",
         )
-    if runtime_adapters and (not takes.runtime_lora or Feature.OPAQUE in model.features):
+    if runtime_adapters and (not capabilities.runtime_lora or Feature.OPAQUE in model.features):
         raise UnsupportedError(
             f"engine={options.name} cannot apply LoRA at run time to {model.family}.", "Set lora.mode=merged."
         )
@@ -41,18 +43,18 @@ def resolve_target(
         config=config,
         options=options,
         model=model,
-        recipe=_recipe(config, options, model, limits, takes),
+        recipe=_recipe(config, options, model, limits, capabilities),
         limits=limits,
         runtime_adapters=runtime_adapters,
     )
-    _check_workloads(config, target.limits, takes)
+    _check_workloads(config, target.limits, capabilities)
     declared.check(target)
     return target
 
 
-def _check_model(options: EngineOptions, model: Model, limits: Limits, takes: Capabilities) -> None:
+def _check_model(options: EngineOptions, model: Model, limits: Limits, capabilities: Capabilities) -> None:
     try:
-        engine(options.name).check_model(model, limits, takes)
+        engine(options.name).check_model(model, limits, capabilities)
     except UnsupportedError as error:
         others = _other_engines(options, model, limits)
         if not others:
@@ -66,34 +68,34 @@ def _other_engines(options: EngineOptions, model: Model, limits: Limits, **wante
     """Those that agree to build the model. `wanted` names a value that a field of their capabilities must have."""
     able = []
     for name in ENGINES:
-        takes = engine(name).capabilities
-        if name == options.name or any(value not in getattr(takes, field) for field, value in wanted.items()):
+        capabilities = engine(name).capabilities
+        if name == options.name or any(value not in getattr(capabilities, field) for field, value in wanted.items()):
             continue
         with suppress(UnsupportedError):
-            engine(name).check_model(model, limits, takes)
+            engine(name).check_model(model, limits, capabilities)
             able.append(f"engine={name}")
     return " or ".join(able)
 
 
-def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits, takes: Capabilities) -> Recipe:
+def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits, capabilities: Capabilities) -> Quantization:
     asked, name = config.quantize, options.name
     preset = PRESETS[asked.format]
-    if asked.format not in takes.formats:
-        nearest = next((near for near in preset.nearest if near in takes.formats), "none")
+    if asked.format not in capabilities.formats:
+        nearest = next((near for near in preset.nearest if near in capabilities.formats), "none")
         others = _other_engines(options, model, limits, formats=asked.format)
         raise UnsupportedError(
-            f"engine={name} does not take quantize={asked.format}; it takes {', '.join(takes.formats)}.",
+            f"engine={name} does not take quantize={asked.format}; it takes {', '.join(capabilities.formats)}.",
             f"The nearest is quantize={nearest}" + (f"; or keep the format with {others}." if others else "."),
         )
     safe = preset.scheme in (INT8, INT4) and not model.head_outliers
-    automatic: HeadFormat = "int8" if safe and "int8" in takes.heads else "none"
+    automatic: HeadFormat = "int8" if safe and "int8" in capabilities.heads else "none"
     head = automatic if asked.head == "auto" else asked.head
     for key, field, value in (("head", "heads", head), ("kv_cache", "kv_caches", asked.kv_cache)):
-        if value not in getattr(takes, field):
+        if value not in getattr(capabilities, field):
             others = _other_engines(options, model, limits, **{field: value})
             raise UnsupportedError(
                 f"engine={name} does not take quantize.{key}={value}.",
-                f"Use {' or '.join(getattr(takes, field))}" + (f"; or keep it with {others}." if others else "."),
+                f"Use {' or '.join(getattr(capabilities, field))}" + (f"; or keep it with {others}." if others else "."),
             )
     if asked.format == "none" and asked.exclude:
         raise ConfigError("quantize.exclude is set, but quantize=none quantizes nothing.", "Set quantize.exclude=[].")
@@ -101,23 +103,23 @@ def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits
     if fixed_group and any(width % fixed_group for width in model.input_widths):
         raise UnsupportedError(f"{asked.format} needs layer widths that {fixed_group} divides.", "Use quantize=fp8.")
     grouped = preset.scheme.takes_group_size or head == "int4"
-    return Recipe(
+    return Quantization(
         format=asked.format,
-        group_size=_group_size(asked.group_size, name, model, takes) if grouped else None,
+        group_size=_group_size(asked.group_size, name, model, capabilities) if grouped else None,
         kv_cache=asked.kv_cache,
         head=head,
         exclude=tuple(sorted(set(asked.exclude))),
     )
 
 
-def _group_size(asked: int | str, name: str, model: Model, takes: Capabilities) -> int:
+def _group_size(asked: int | str, name: str, model: Model, capabilities: Capabilities) -> int:
     widths = sorted(model.input_widths)
-    fitting = [size for size in takes.group_sizes if not any(width % size for width in widths)]
+    fitting = [size for size in capabilities.group_sizes if not any(width % size for width in widths)]
     if (size := next((size for size in fitting if asked in ("auto", size)), None)) is not None:
         return size
     raise UnsupportedError(
         f"quantize.group_size={asked} does not fit: this model's layers have {', '.join(map(str, widths))} columns, "
-        f"and engine={name} takes groups of {', '.join(map(str, takes.group_sizes))}.",
+        f"and engine={name} takes groups of {', '.join(map(str, capabilities.group_sizes))}.",
         f"These fit: {', '.join(map(str, fitting))}." if fitting else "No group size fits; use quantize=int8.",
     )
 
@@ -148,11 +150,11 @@ def _limits(options: EngineOptions, model: Model) -> Limits:
     )
 
 
-def _check_workloads(config: Config, limits: Limits, takes: Capabilities) -> None:
+def _check_workloads(config: Config, limits: Limits, capabilities: Capabilities) -> None:
     """What later stages will ask of the engine has to fit it."""
     golden, bench = config.golden, config.benchmark
     beams = max(beams for _, beams in golden.cases)
-    if beams > 1 and not takes.beams:
+    if beams > 1 and not capabilities.beams:
         raise UnsupportedError("golden.cases has a beam search, which this engine cannot do.", "Remove that case.")
     demands = [
         ("the batch size in golden.cases", max(batch for batch, _ in golden.cases), "max_batch_size"),

@@ -55,7 +55,7 @@ def _refuse_unchecked(target: Target[Any]) -> None:
                 f"gate.{key} is set, but cannot be checked with reference.enabled=false.",
                 f"Switch the reference on, or set gate.{key}=auto.",
             )
-        if key == "max_engine_kl" and engine(target.options.name).needs(target).layout != "huggingface":
+        if key == "max_engine_kl" and engine(target.options.name).requirements(target).layout != "huggingface":
             raise ConfigError(
                 "gate.max_engine_kl is set, but this engine's checkpoint cannot be simulated to measure engine.kl.",
                 "Set gate.max_engine_kl=auto, and bound the whole loss with gate.max_total_kl.",

@@ -15,13 +15,12 @@ from modelopt.torch.quantization.model_calib import local_hessian_calibrate, max
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.config import Recipe
+from pipeline.checkpoints.info import FOLDS_FILE, HEAD_FILE
+from pipeline.checkpoints.linear import FP8_MAX
 from pipeline.console import track, working
 from pipeline.errors import ArtifactError
-from pipeline.formats import FLOAT, Scheme
-from pipeline.models.checkpoint_info import FOLDS_FILE, HEAD_FILE
+from pipeline.formats import FLOAT, Quantization, Scheme
 from pipeline.models.decoder import Model
-from pipeline.models.weights import FP8_MAX
 from pipeline.quantization.recipes import excluded_modules, modelopt_config
 
 # AWQ rounds every weight eleven times for each batch, so few large batches are much faster than many small ones.
@@ -31,7 +30,7 @@ _CLIP_SEARCH = {"start_multiplier": 0.64, "stop_multiplier": 1.0, "step_size": 0
 
 
 def quantize_model(
-    model: Any, description: Model, recipe: Recipe, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
+    model: Any, description: Model, recipe: Quantization, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
 ) -> dict[str, torch.Tensor]:
     """Insert and calibrate the quantizers, in place. `windows` are token rows of one length.
 
@@ -78,7 +77,7 @@ def quantize_model(
     }
 
 
-def _clip(model: Any, forward: Callable[[Any], None], recipe: Recipe) -> None:
+def _clip(model: Any, forward: Callable[[Any], None], recipe: Quantization) -> None:
     """AWQ's second step: narrow each group's range where that lowers the error of the layer's output.
 
     ModelOpt's local-Hessian search does this over all calibration tokens, and far faster than its `awq_clip` over 64.
@@ -98,7 +97,7 @@ def _scale_input(scale: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> to
     return inputs[0] * scale
 
 
-def export_model(model: Any, recipe: Recipe, folds: dict[str, torch.Tensor], output: Path) -> dict[str, Scheme]:
+def export_model(model: Any, recipe: Quantization, folds: dict[str, torch.Tensor], output: Path) -> dict[str, Scheme]:
     """Write the checkpoint, and return the scheme of each quantized module.
 
     This packs the weights in place, so the model is of no use afterwards.
@@ -114,7 +113,7 @@ def export_model(model: Any, recipe: Recipe, folds: dict[str, torch.Tensor], out
     return schemes
 
 
-def _body_schemes(model: Any, recipe: Recipe) -> dict[str, Scheme]:
+def _body_schemes(model: Any, recipe: Quantization) -> dict[str, Scheme]:
     """Read from the quantizers, since ModelOpt spares some modules of its own accord."""
     quantizers = {name: getattr(module, "weight_quantizer", None) for name, module in model.named_modules()}
     return {name: recipe.scheme for name, found in quantizers.items() if found is not None and found.is_enabled}

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import Needs, Recipe
+from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.console import working
 from pipeline.files import read_json, write_json
-from pipeline.models.checkpoint_info import CheckpointInfo
+from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.models.family import describe
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.sources.repository import read_origin
+from pipeline.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,19 +20,19 @@ class QuantizeJob:
 
     model: Path  # read-only
     output: Path
-    recipe: Recipe
+    recipe: Quantization
     tokenizer: Tokenizer
     end_ids: tuple[int, ...]
     windows: Sequence[Sequence[int]] = ()  # calibration token rows, if the recipe is calibrated
     merged_adapters: Sequence[Path] = ()
-    needs: Needs = field(default_factory=Needs)
+    requirements: CheckpointRequirements = field(default_factory=CheckpointRequirements)
     device: str = "cpu"
     trust_remote_code: bool = False
 
     def info(self) -> CheckpointInfo:
         config = read_json(self.model / "config.json")
         return CheckpointInfo(
-            layout=self.needs.layout,
+            layout=self.requirements.layout,
             recipe=self.recipe,
             origin=read_origin(self.model),
             merged_adapters=tuple(read_origin(folder) for folder in self.merged_adapters),
@@ -65,8 +65,8 @@ def export_checkpoint(job: QuantizeJob) -> None:
     else:
         from pipeline.quantization.calibration import export_model, quantize_model
 
-        folds = quantize_model(model, info.model, recipe, job.windows, job.needs.unsmoothed)
-        if job.needs.kv_scales == "one":
+        folds = quantize_model(model, info.model, recipe, job.windows, job.requirements.unsmoothed)
+        if job.requirements.kv_scales == "one":
             _reset_kv_scales(model)
         info = replace(info, schemes=export_model(model, recipe, folds, job.output))
     config = portable_config(read_json(job.output / "config.json")) | {
@@ -89,8 +89,8 @@ def _reset_kv_scales(model: Any) -> None:
 
 
 def _working_dtype(job: QuantizeJob, stored: str, untouched: bool) -> str:
-    if job.needs.dtype:
-        return job.needs.dtype
+    if job.requirements.dtype:
+        return job.requirements.dtype
     if untouched:
         return "float32" if job.merged_adapters else "auto"
     return stored if job.device == "cuda" else "float32"

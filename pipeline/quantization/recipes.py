@@ -7,9 +7,8 @@ from typing import Any
 
 import modelopt.torch.quantization as mtq
 
-from pipeline.config import Recipe
 from pipeline.errors import ConfigError
-from pipeline.formats import FLOAT
+from pipeline.formats import FLOAT, Quantization
 from pipeline.models.decoder import Model
 
 # By the weights' type, the inputs' type and the smoothing.
@@ -24,7 +23,7 @@ _MODELOPT_CONFIGS = {
 }
 
 
-def modelopt_config(recipe: Recipe, disabled: Sequence[str]) -> dict[str, Any]:
+def modelopt_config(recipe: Quantization, disabled: Sequence[str]) -> dict[str, Any]:
     """`disabled` names the modules that are to stay as they are."""
     scheme = recipe.scheme
     if scheme == FLOAT:

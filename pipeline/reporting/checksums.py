@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pipeline.console import track
 from pipeline.errors import ArtifactError, InputError
-from pipeline.evaluation.approval import GOLDENS
 from pipeline.files import folder_files, read_json, sha256, write_json, write_text
+from pipeline.goldens.approval import GOLDENS
 from pipeline.manifest import MANIFEST, Manifest
 
 CHECKSUMS = "SHA256SUMS"

@@ -2,8 +2,8 @@
 
 from xml.etree import ElementTree
 
-from pipeline.evaluation.replay import Outcome, Replay
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.goldens.replay import Outcome, Replay
+from pipeline.text.tokenizer import Tokenizer
 
 
 def rule(replay: Replay) -> str:

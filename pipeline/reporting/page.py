@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.evaluation import dialogue
-from pipeline.evaluation.goldens import first_difference, read_batches
-from pipeline.evaluation.replay import Replay
 from pipeline.files import read_json
+from pipeline.goldens import conversation as dialogue
+from pipeline.goldens.arrays import first_difference, read_batches
+from pipeline.goldens.replay import Replay
 from pipeline.manifest import Manifest
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.rendering import render
 from pipeline.runtime.runner import BASE
+from pipeline.text.tokenizer import Tokenizer
 
 _LAYERS_SHOWN = 8
 _LAYERS_SPARED = 3

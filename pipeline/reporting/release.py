@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from pipeline.evaluation.approval import GOLDENS, Approval, write_approved
 from pipeline.files import copy_files, write_json, write_text
+from pipeline.goldens.approval import GOLDENS, Approval, write_approved
 from pipeline.manifest import MANIFEST, Manifest, check_files
 from pipeline.reporting.checksums import write_checksums
 from pipeline.reporting.rendering import render

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pipeline.evaluation.goldens import read_batches
+from pipeline.goldens.arrays import read_batches
 from pipeline.reporting.page import Findings
 
 

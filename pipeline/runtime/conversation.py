@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.errors import InputError, UnsupportedError
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.decoding import decode, ends_with
 from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
 from pipeline.runtime.stepping import Stepper, SteppingRunner
+from pipeline.text.tokenizer import Tokenizer
 
 _PLAIN_TEMPLATE = "USER: {input_text}\n\nASSISTANT:"
 _MARK = "Enginesmith marks the answer"

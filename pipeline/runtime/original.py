@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from pipeline.config import Limits
+from pipeline.limits import Limits
 from pipeline.runtime.decoding import ends_with
 from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, renumbered, require_finite
 

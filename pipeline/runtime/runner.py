@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.config import Limits
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
+from pipeline.limits import Limits
 
 BASE = -1  # the adapter uid that means no adapter
 # Called with a prompt's index and all of its new tokens so far.

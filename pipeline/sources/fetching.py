@@ -6,8 +6,8 @@ from pathlib import Path
 from pipeline.console import track, working
 from pipeline.errors import InputError
 from pipeline.files import copy_files, sha256, write_json
-from pipeline.sources.origin import Origin
 from pipeline.sources.locations import locate
+from pipeline.sources.origin import Origin
 from pipeline.sources.repository import ORIGIN_FILE
 from pipeline.specs import Repository
 

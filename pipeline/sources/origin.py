@@ -1,6 +1,6 @@
 """Where weights came from, as checkpoints and manifests record it."""
 
-from pipeline.config import Record
+from pipeline.records import Record
 
 
 class Origin(Record):

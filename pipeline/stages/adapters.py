@@ -3,7 +3,7 @@
 from pipeline.files import write_json
 from pipeline.sources.fetching import fetch
 from pipeline.specs import AdaptersSpec
-from pipeline.stages.workspace import ADAPTERS, WORK, output, read_spec
+from pipeline.workspace import ADAPTERS, WORK, output, read_spec
 
 
 def run() -> None:

@@ -9,7 +9,7 @@ from pipeline.evaluation.timing import Timer, peak_memory_mb, time_in_turn
 from pipeline.files import folder_files, write_json
 from pipeline.runtime.runner import Runner
 from pipeline.specs import BenchmarkSpec
-from pipeline.stages.workspace import ENGINE, MODEL, SPEED, read_spec
+from pipeline.workspace import ENGINE, MODEL, SPEED, read_spec
 
 
 def run() -> None:

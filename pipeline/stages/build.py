@@ -3,9 +3,9 @@
 from pipeline.console import working
 from pipeline.engines.building import build_engine
 from pipeline.engines.registry import engine, parse_options
-from pipeline.models.tokenizer_import import configured_tokenizer
 from pipeline.specs import BuildSpec
-from pipeline.stages.workspace import CHECKPOINT, ENGINE, adapter_folders, output, read_spec
+from pipeline.text.tokenizer_import import configured_tokenizer
+from pipeline.workspace import CHECKPOINT, ENGINE, adapter_folders, output, read_spec
 
 
 def run() -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.console import log
 from pipeline.errors import ConfigError, InputError
-from pipeline.evaluation.approval import GOLDENS
 from pipeline.files import read_json, write_json
+from pipeline.goldens.approval import GOLDENS
 from pipeline.planning.inputs import EVERY_FILE, Inputs
 from pipeline.planning.overlaps import refuse_files_in_outputs, refuse_settings_in_outputs
 from pipeline.planning.params import config_files, settle_params
@@ -16,7 +16,7 @@ from pipeline.planning.plan import Plan, make_plan
 from pipeline.planning.resources import estimate, shortages
 from pipeline.publishing import finish_replacing
 from pipeline.sources.locations import home_root, locate
-from pipeline.stages.workspace import ARTIFACTS, CONF, DISPOSABLE, INPUTS, MEMO, OVERRIDES, PARAMS, REVISIONS, SPECS
+from pipeline.workspace import ARTIFACTS, CONF, DISPOSABLE, INPUTS, MEMO, OVERRIDES, PARAMS, REVISIONS, SPECS
 
 _SHOWN = 6
 _LARGE_GB = 5

@@ -3,7 +3,7 @@
 from pipeline.sources.fetching import fetch
 from pipeline.sources.repository import local_files
 from pipeline.specs import DownloadSpec
-from pipeline.stages.workspace import MODEL, WORK, output, read_spec
+from pipeline.workspace import MODEL, WORK, output, read_spec
 
 
 def run() -> None:

@@ -4,22 +4,23 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline import workspace
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import working
 from pipeline.engines.opening import open_engine
 from pipeline.engines.registry import engine_module
-from pipeline.evaluation import dialogue, text
+from pipeline.evaluation import text
 from pipeline.evaluation.findings import NotRun, Result
-from pipeline.evaluation.goldens import Batch, read_batches
 from pipeline.evaluation.quality import Fidelity, measure_quality
 from pipeline.files import read_json, write_json
+from pipeline.goldens import conversation as dialogue
+from pipeline.goldens.arrays import Batch, read_batches
 from pipeline.manifest import Manifest, read_manifest
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.loading import load_model, merge_adapters
-from pipeline.models.source_tokenizer import source_end_ids, source_tokenizer
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.specs import EvaluateSpec
-from pipeline.stages import workspace
-from pipeline.stages.workspace import CHECKPOINT, ENGINE, KL_PLOT, LAYER_PLOT, MODEL, QUALITY, REFERENCE, WORK
+from pipeline.text.source_tokenizer import source_end_ids, source_tokenizer
+from pipeline.text.tokenizer import Tokenizer
+from pipeline.workspace import CHECKPOINT, ENGINE, KL_PLOT, LAYER_PLOT, MODEL, QUALITY, REFERENCE, WORK
 
 _SCRATCH = WORK / "simulation"
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ArtifactError
-from pipeline.evaluation.approval import Approval, describe_build, write_approved
 from pipeline.experiments.lockfile import LOCK, locked_outputs, read_workspace, unfinished_stage
 from pipeline.experiments.outputs import differing, distrust
 from pipeline.files import folder_files, read_json, sha256
+from pipeline.goldens.approval import Approval, describe_build, write_approved
 from pipeline.manifest import Manifest, read_manifest
 from pipeline.planning.inputs import GONE, Inputs
 from pipeline.specs import GoldenSpec, ReportSpec
 from pipeline.stages.guards import changed_sections
-from pipeline.stages.workspace import (
+from pipeline.workspace import (
     ENGINE,
     GOLDEN,
     INPUTS,

@@ -5,7 +5,7 @@ import os
 from pipeline.console import log
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
-from pipeline.stages.workspace import REPORT, SUMMARY, VERDICT
+from pipeline.workspace import REPORT, SUMMARY, VERDICT
 
 
 def run() -> None:

@@ -2,13 +2,13 @@
 
 from pipeline.console import working
 from pipeline.engines.opening import open_engine
-from pipeline.evaluation.dialogue import make_conversation_golden
-from pipeline.evaluation.goldens import make_goldens
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.goldens.arrays import make_goldens
+from pipeline.goldens.conversation import make_conversation_golden
 from pipeline.sources.locations import locate
-from pipeline.sources.prompts import read_prompts, read_turns
 from pipeline.specs import GoldenSpec
-from pipeline.stages.workspace import ENGINE, GOLDEN, output, read_spec
+from pipeline.text.prompts import read_prompts, read_turns
+from pipeline.text.tokenizer import Tokenizer
+from pipeline.workspace import ENGINE, GOLDEN, output, read_spec
 
 
 def run() -> None:

@@ -21,7 +21,7 @@ from pipeline.planning.code import code_file, file_digest
 from pipeline.planning.inputs import Inputs, settings_digests
 from pipeline.planning.params import present_params, stored_params
 from pipeline.sources.locations import as_written, home_root, route
-from pipeline.stages.workspace import CONF, INPUTS, MEMO, OUTPUT_MEMO, OUTPUTS, OVERRIDES, PARAMS, SPECS
+from pipeline.workspace import CONF, INPUTS, MEMO, OUTPUT_MEMO, OUTPUTS, OVERRIDES, PARAMS, SPECS
 
 _AGAIN = "Nothing was cached from it. Run `dvc repro` again."
 

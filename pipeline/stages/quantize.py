@@ -3,19 +3,19 @@
 import os
 
 from pipeline.engines.registry import engine_module
-from pipeline.models.encoding import pack_windows
-from pipeline.models.tokenizer_import import configured_tokenizer, end_ids
 from pipeline.quantization.export import QuantizeJob, export_checkpoint
-from pipeline.sources.corpus import read_documents
 from pipeline.specs import QuantizeSpec
-from pipeline.stages.workspace import CHECKPOINT, MODEL, adapter_folders, output, read_spec
+from pipeline.text.corpus import read_documents
+from pipeline.text.tokenizer_import import configured_tokenizer, end_ids
+from pipeline.text.tokenizing import pack_windows
+from pipeline.workspace import CHECKPOINT, MODEL, adapter_folders, output, read_spec
 
 
 def run() -> None:
     # ModelOpt wraps a function that we never call in torch.compile, and so would import all of Inductor.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     spec = read_spec("quantize", QuantizeSpec)
-    tokenizer, calib, layout = configured_tokenizer(MODEL, spec.tokenizer), spec.calib, spec.needs.layout
+    tokenizer, calib, layout = configured_tokenizer(MODEL, spec.tokenizer), spec.calib, spec.requirements.layout
     export = export_checkpoint if layout == "huggingface" else engine_module(layout, "checkpoint").export_checkpoint
     with output(CHECKPOINT) as folder:
         job = QuantizeJob(
@@ -26,7 +26,7 @@ def run() -> None:
             end_ids=end_ids(MODEL, tokenizer, spec.tokenizer.end_tokens),
             windows=pack_windows(read_documents(calib), tokenizer, calib.settings, "quantize.calib") if calib else (),
             merged_adapters=adapter_folders("merged"),
-            needs=spec.needs,
+            requirements=spec.requirements,
             device=spec.device,
             trust_remote_code=spec.tokenizer.trust_remote_code,
         )

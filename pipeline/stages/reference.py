@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pipeline.console import working
 from pipeline.files import write_json
-from pipeline.models.encoding import pack_windows
-from pipeline.models.tokenizer_import import configured_tokenizer, end_ids
-from pipeline.sources.corpus import read_documents
 from pipeline.sources.locations import locate
-from pipeline.sources.prompts import read_prompts
 from pipeline.specs import ReferenceSpec, ReferenceWork
-from pipeline.stages.workspace import MODEL, REFERENCE, adapter_folders, output, read_spec
+from pipeline.text.corpus import read_documents
+from pipeline.text.prompts import read_prompts
+from pipeline.text.tokenizer_import import configured_tokenizer, end_ids
+from pipeline.text.tokenizing import pack_windows
+from pipeline.workspace import MODEL, REFERENCE, adapter_folders, output, read_spec
 
 _BATCH = 4  # decoding reads every weight for each step, so a few prompts at once cost little more than one
 

@@ -1,19 +1,19 @@
 """The verdict, and the page and summary for people."""
 
+from pipeline import workspace
 from pipeline.console import working
-from pipeline.engines.verifying import verify_engine
 from pipeline.errors import EnginesmithError
-from pipeline.evaluation.replay import Replay
 from pipeline.evaluation.verdict import Check, judge
 from pipeline.files import read_json, write_json, write_text
+from pipeline.goldens.replay import Replay
 from pipeline.manifest import read_manifest
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.reporting.page import Findings, report_page
 from pipeline.reporting.summary import summary
 from pipeline.sources.locations import locate
 from pipeline.specs import ReportSpec
-from pipeline.stages import workspace
-from pipeline.stages.workspace import ENGINE, KL_PLOT, LAYER_PLOT, QUALITY, REFERENCE, REPORT, SPEED, SUMMARY, VERDICT
+from pipeline.text.tokenizer import Tokenizer
+from pipeline.verifying import verify_engine
+from pipeline.workspace import ENGINE, KL_PLOT, LAYER_PLOT, QUALITY, REFERENCE, REPORT, SPEED, SUMMARY, VERDICT
 
 PAGE = "index.html"
 

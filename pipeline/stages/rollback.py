@@ -16,7 +16,7 @@ from pipeline.experiments.lockfile import LOCK
 from pipeline.files import folder_files, read_json, sha256, staged, write_json, write_text
 from pipeline.planning.params import params_digest, stored_params_text
 from pipeline.sources.locations import home_root
-from pipeline.stages.workspace import ARTIFACTS, CONF, OVERRIDES, PARAMS, SPECS, WORK
+from pipeline.workspace import ARTIFACTS, CONF, OVERRIDES, PARAMS, SPECS, WORK
 
 _SAVED = WORK / "before-experiment"
 _SAVED_SPECS = _SAVED / "specs"

@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import machine
-from pipeline.config import Config
 from pipeline.console import log, noise_to
 from pipeline.engines.base import Target
 from pipeline.engines.building import build_engine
 from pipeline.engines.opening import open_engine
 from pipeline.engines.tensorrt_llm import checkpoint
 from pipeline.engines.tensorrt_llm.client import WorkerError, scratch_folder
+from pipeline.engines.tensorrt_llm.engine import ENGINE
 from pipeline.engines.tensorrt_llm.install import Install, find_install
-from pipeline.engines.tensorrt_llm.options import ENGINE
-from pipeline.engines.tensorrt_llm.settings import LAYOUT, Options
+from pipeline.engines.tensorrt_llm.options import LAYOUT, Options
 from pipeline.errors import EnginesmithError, UnsupportedError
 from pipeline.files import read_json, write_json
 from pipeline.models.loading import attach_adapters, load_model
@@ -29,6 +28,7 @@ from pipeline.planning.target import resolve_target
 from pipeline.quantization import export
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Runner
+from pipeline.settings import Config
 from pipeline.trtllm_setup import contract, samples
 from pipeline.trtllm_setup.host import driver_version
 
@@ -106,7 +106,7 @@ class Report:
 def confirm(conf: Path, output: Path, backend: str | None = None) -> Report:
     """`conf` holds the default settings. `output` is written after each check, so an interruption loses nothing."""
     _, options = _settings(conf, backend or "auto", "none")
-    if lacks := ENGINE.lacks(options):
+    if lacks := ENGINE.missing(options):
         raise UnsupportedError(lacks[0].problem, lacks[0].remedy)
     install = find_install(options)
     report = Report(versions=_versions(install))
@@ -202,11 +202,11 @@ class _Trial:
             tokenizer=samples.make_tokenizer(),
             end_ids=(samples.END, self.sample.chats.end),
             windows=samples.token_rows([64] * 8, seed=0),
-            needs=ENGINE.needs(target),
+            requirements=ENGINE.requirements(target),
         )
         job.output.mkdir()
         self.engine.mkdir()
-        exporter = checkpoint if job.needs.layout == LAYOUT else export
+        exporter = checkpoint if job.requirements.layout == LAYOUT else export
         exporter.export_checkpoint(job)
         build_engine(job.output, self.engine, target.options, target.limits, self.sample.adapters)
         return "The checkpoint matches its recipe, and the engine loads."

@@ -16,9 +16,9 @@ from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json, write_json
 from pipeline.manifest import read_manifest
-from pipeline.models.tokenizer import Message
 from pipeline.runtime.decoding import log_softmax
 from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
+from pipeline.text.tokenizer import Message
 from pipeline.trtllm_setup import chat_script, samples
 
 _TEXT = Prompt(samples.token_rows([64], seed=1)[0])

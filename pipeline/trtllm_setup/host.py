@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pipeline.engines.base import Lack
+from pipeline.engines.base import Missing
 
 _PYTHONS = ("3.10", "3.12")  # those that it has wheels for
 _CUDA = 13
@@ -30,10 +30,10 @@ print(json.dumps({"version": version, "library": library, "headers": headers, "v
 """
 
 
-def host_lacks(python: str, folder: Path) -> list[Lack]:
+def host_lacks(python: str, folder: Path) -> list[Missing]:
     """Everything at once, so that one round of mending is enough. `folder` is where the environment will go."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return [Lack(f"The pins are for Linux x86_64, not {platform.system()} {platform.machine()}.", _CONTAINER)]
+        return [Missing(f"The pins are for Linux x86_64, not {platform.system()} {platform.machine()}.", _CONTAINER)]
     return [*_driver_lacks(), *python_lacks(python), *_mpi_lacks(), *_toolkit_lacks(), *_disk_lacks(folder)]
 
 
@@ -42,64 +42,64 @@ def driver_version() -> str | None:
     return match[0] if match else None
 
 
-def python_lacks(python: str, *, native: bool = True) -> list[Lack]:
+def python_lacks(python: str, *, native: bool = True) -> list[Missing]:
     """`native` adds what TensorRT-LLM's own libraries, and the kernels that it compiles, need of Python."""
     remedy = "Run `apt-get install python3.12 python3.12-dev python3.12-venv`, or name another with --python."
     try:
         found = json.loads(_output(python, "-I", "-c", _ASK_PYTHON))
     except ValueError:
-        return [Lack(f"{python} cannot be run.", remedy)]
+        return [Missing(f"{python} cannot be run.", remedy)]
     version = found["version"]
     if version not in _PYTHONS:
-        return [Lack(f"{python} is Python {version}; TensorRT-LLM needs {' or '.join(_PYTHONS)}.", remedy)]
+        return [Missing(f"{python} is Python {version}; TensorRT-LLM needs {' or '.join(_PYTHONS)}.", remedy)]
     lacks = []
     development = f"Run `apt-get install python{version}-dev`."
     if not found["venv"]:
-        lacks.append(Lack(f"{python} cannot make environments.", f"Run `apt-get install python{version}-venv`."))
+        lacks.append(Missing(f"{python} cannot make environments.", f"Run `apt-get install python{version}-venv`."))
     if native and not found["headers"]:
-        lacks.append(Lack(f"{python} has no Python.h.", development))
+        lacks.append(Missing(f"{python} has no Python.h.", development))
     if native and not found["library"]:
-        lacks.append(Lack(f"{python} cannot load libpython{version}.so.", development))
+        lacks.append(Missing(f"{python} cannot load libpython{version}.so.", development))
     return lacks
 
 
-def _driver_lacks() -> list[Lack]:
+def _driver_lacks() -> list[Missing]:
     version = driver_version()
     remedy = f"Install NVIDIA's driver {_DRIVER} or later, and check `nvidia-smi`."
     if version is None:
-        return [Lack("No NVIDIA driver answers.", remedy)]
+        return [Missing("No NVIDIA driver answers.", remedy)]
     if int(version.split(".")[0]) < _DRIVER:
-        return [Lack(f"The NVIDIA driver {version} is too old for CUDA {_CUDA}.", remedy)]
+        return [Missing(f"The NVIDIA driver {version} is too old for CUDA {_CUDA}.", remedy)]
     return []
 
 
-def _mpi_lacks() -> list[Lack]:
+def _mpi_lacks() -> list[Missing]:
     remedy = "Run `apt-get install openmpi-bin libopenmpi-dev`."
     if not re.search("Open MPI|OpenRTE", _output("mpirun", "--version")):
-        return [Lack("Open MPI's mpirun is not on the PATH.", remedy)]
+        return [Missing("Open MPI's mpirun is not on the PATH.", remedy)]
     if not ctypes.util.find_library("mpi"):
-        return [Lack("Open MPI's libmpi cannot be found.", f"{remedy} Or add its folder to $LD_LIBRARY_PATH.")]
+        return [Missing("Open MPI's libmpi cannot be found.", f"{remedy} Or add its folder to $LD_LIBRARY_PATH.")]
     return []
 
 
-def _toolkit_lacks() -> list[Lack]:
+def _toolkit_lacks() -> list[Missing]:
     """It compiles kernels while it runs, and looks for the compiler in this order."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     remedy = f"Install the CUDA {_CUDA} toolkit, and set $CUDA_HOME to its folder."
     release = re.search(r"release (\d+)\.\d+", _output(nvcc, "--version"))
     if release is None:
-        return [Lack(f"There is no CUDA toolkit: {nvcc} cannot be run.", remedy)]
+        return [Missing(f"There is no CUDA toolkit: {nvcc} cannot be run.", remedy)]
     if int(release[1]) != _CUDA:
-        return [Lack(f"The CUDA toolkit of {nvcc} is {release[0]}.", remedy)]
+        return [Missing(f"The CUDA toolkit of {nvcc} is {release[0]}.", remedy)]
     return []
 
 
-def _disk_lacks(folder: Path) -> list[Lack]:
+def _disk_lacks(folder: Path) -> list[Missing]:
     free = shutil.disk_usage(folder.parent).free / 1e9
     if folder.exists() or free >= _DISK_GB:
         return []
-    return [Lack(f"{folder.parent} has {free:.0f} GB free; the install needs about {_DISK_GB}.", "Free some space.")]
+    return [Missing(f"{folder.parent} has {free:.0f} GB free; the install needs about {_DISK_GB}.", "Free some space.")]
 
 
 def _output(*command: str) -> str:

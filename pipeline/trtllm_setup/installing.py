@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.console import log, working
-from pipeline.engines.base import Lack
+from pipeline.engines.base import Missing
 from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, ENVIRONMENT, Worker, project_root
 from pipeline.engines.tensorrt_llm.install import probe
 from pipeline.errors import InputError, UnsupportedError
@@ -65,7 +65,7 @@ def install_pins(python: str, folder: Path, pins: str, *, replace: bool = False)
     _run([*pip, "check"], "Checking that they fit together")
 
 
-def require_none(lacks: Sequence[Lack]) -> None:
+def require_none(lacks: Sequence[Missing]) -> None:
     if lacks:
         listed = "".join(f"\n  - {lack.problem}\n    {lack.remedy}" for lack in lacks)
         raise UnsupportedError(f"This host is not ready for TensorRT-LLM, so nothing was downloaded:{listed}")

@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from pipeline.config import Recipe
 from pipeline.console import working
 from pipeline.engines.tensorrt_llm.checkpoint import write_calibration, write_view
 from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.readback import check_engine_checkpoint
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
+from pipeline.formats import Quantization
 from pipeline.quantization.export import QuantizeJob
 from pipeline.trtllm_setup import quantize_script, samples
 from pipeline.trtllm_setup.host import python_lacks
 from pipeline.trtllm_setup.installing import install_pins, require_none
 
-_RECIPE = Recipe(format="fp8", kv_cache="fp8")
+_RECIPE = Quantization(format="fp8", kv_cache="fp8")
 _FP8_ERROR = 0.05  # relative; three bits of mantissa give about 0.027
 _REMEDY = "Mend the pins in pipeline/trtllm_setup/pins."
 

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.text.tokenizer import Tokenizer
 
 END = 2
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}

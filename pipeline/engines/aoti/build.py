@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from pipeline.config import Recipe
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import track
 from pipeline.engines.aoti.compiling import Compiler
 from pipeline.engines.aoti.described import DescribedModel, lora_ranks, lora_weights
-from pipeline.engines.aoti.options import Options, require_compiler
+from pipeline.engines.aoti.engine import Options, require_compiler
 from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Plan, Setup, Weights, layer_file
 from pipeline.engines.building import BuildJob
 from pipeline.engines.opening import load_adapters
-from pipeline.formats import FLOAT
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.formats import FLOAT, Quantization
 from pipeline.models.decoder import Decoder
 from pipeline.models.lora import Adapter
 
@@ -74,7 +73,7 @@ def _write(path: Path, tensors: Weights) -> Counter[str]:
     return Counter("int4" if name == "uint8" else name for name in types)
 
 
-def _emulated(recipe: Recipe, setup: Setup) -> tuple[str, ...]:
+def _emulated(recipe: Quantization, setup: Setup) -> tuple[str, ...]:
     notes = {
         f"Quantized weights are expanded to {setup.dtype} when the engine opens.": (
             not setup.cuda and (recipe.scheme, recipe.head_scheme) != (FLOAT, FLOAT)

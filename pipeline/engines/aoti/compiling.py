@@ -18,8 +18,8 @@ from torch.export import Dim
 
 from pipeline import machine
 from pipeline.console import working
+from pipeline.engines.aoti.engine import MOST_ROWS
 from pipeline.engines.aoti.linears import in_order, place
-from pipeline.engines.aoti.options import MOST_ROWS
 from pipeline.engines.aoti.plan import CHUNK, Setup, Step, Unit, Weights, program_file
 from pipeline.files import sha256
 

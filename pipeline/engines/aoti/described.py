@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.linears import can_fuse_gate, fused_gate, fused_operand, pack, project
 from pipeline.engines.aoti.plan import Setup, Step, Unit, Weights
 from pipeline.errors import UnsupportedError
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Attention, Block, Decoder, Norm, Stack
 from pipeline.models.lora import Adapter
 

@@ -8,8 +8,8 @@ The layer `name` is the tensor `name.values` [out, in] and, where it has them, `
 import torch
 from torch import Tensor
 
+from pipeline.checkpoints.linear import FP8_MAX, Linear
 from pipeline.engines.aoti.plan import Setup, Weights
-from pipeline.models.weights import FP8_MAX, Linear
 
 FIELDS = ("values", "scales", "bias", "pre_scale", "input_scale")
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from pipeline.config import Dtype, Record
+from pipeline.records import Dtype, Record
 
 CHUNK = 512  # the most tokens in one pass of a prefill
 ENTRY_FILE, HEAD_FILE = "weights/entry.safetensors", "weights/head.safetensors"

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pipeline import machine
 from pipeline.engines.aoti.cache import KvCache
+from pipeline.engines.aoti.cuda_graph import StepGraph
 from pipeline.engines.aoti.described import lora_weights
+from pipeline.engines.aoti.engine import Options
 from pipeline.engines.aoti.linears import in_order, look_up, place
-from pipeline.engines.aoti.options import Options
 from pipeline.engines.aoti.plan import CHUNK, ENTRY_FILE, HEAD_FILE, Plan, Step, Weights, layer_file, program_file
-from pipeline.engines.aoti.replay import StepGraph
 from pipeline.engines.opening import OpenJob, load_adapters
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
 from pipeline.manifest import Manifest

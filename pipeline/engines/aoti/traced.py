@@ -19,11 +19,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 from transformers.pytorch_utils import Conv1D
 
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.linears import pack, project
 from pipeline.engines.aoti.plan import Setup, Step, Unit, Weights
 from pipeline.errors import UnsupportedError
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.loading import built_in_config
 
 _IMPLEMENTATION = "enginesmith"

@@ -8,16 +8,16 @@ from typing import Any
 import gguf
 import torch
 
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import track, working
 from pipeline.engines.building import BuildJob
 from pipeline.engines.llama_cpp.adapters import convert_adapters, keep_gains
+from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS, Layout, block_norms, context_length
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, quantize, tensor_types, thread_count
-from pipeline.engines.llama_cpp.options import Options
 from pipeline.engines.llama_cpp.tensors import add_floats, add_linear, writing
 from pipeline.engines.llama_cpp.vocabulary import Vocabulary
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder, Norm, Rope
 
 _FILE_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}

@@ -12,9 +12,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from pipeline.config import Limits
+from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.library import Model, failure, thread_count
-from pipeline.engines.llama_cpp.options import Options
+from pipeline.limits import Limits
 
 CHUNK = 256  # tokens in one call; also the cells of the smallest cache that llama.cpp makes
 _NO_ROOM = 1

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from pipeline.checkpoints.linear import Linear
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
 from pipeline.errors import ArtifactError
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Attention, Decoder, Norm
 from pipeline.models.lora import Delta
-from pipeline.models.weights import Linear
 
 # For each linear role, the norm or the projection whose output it reads.
 _SOURCES = {

@@ -10,15 +10,15 @@ import gguf
 import llama_cpp
 import torch
 
+from pipeline.checkpoints.allowances import FLOAT, Allowance
+from pipeline.checkpoints.linear import Linear
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
 from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
-from pipeline.evaluation.allowances import FLOAT, Allowance
 from pipeline.evaluation.text import EmbeddedText
 from pipeline.manifest import read_manifest
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.weights import Linear
 
 
 class OwnWeights(Checkpoint):

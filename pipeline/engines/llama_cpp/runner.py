@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.engines.llama_cpp.context import CHUNK, Context, Entry
+from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, thread_count
-from pipeline.engines.llama_cpp.options import Options
 from pipeline.engines.opening import LORA, OpenJob
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.runtime.runner import BASE, Runner

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType
 
-from pipeline.engines.llama_cpp.options import BLOCK
+from pipeline.checkpoints.linear import Linear
+from pipeline.engines.llama_cpp.engine import BLOCK
 from pipeline.errors import ArtifactError
-from pipeline.models.weights import Linear
 
 _TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

@@ -4,7 +4,9 @@ from typing import Any
 
 from pipeline.engines.base import STRICT_KL, Target
 
-TENSOR_ERRORS = dict.fromkeys(["Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K", "Q2_K"], (1.0, 1.0))
+TENSOR_ERRORS = dict.fromkeys(
+    ["Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K", "Q2_K"], (1.0, 1.0)
+)
 
 
 def default_engine_kl(target: Target[Any]) -> float:

@@ -14,7 +14,7 @@ from gguf import TokenType
 from pipeline.console import log
 from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
 from pipeline.errors import InputError
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

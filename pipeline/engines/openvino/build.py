@@ -4,12 +4,12 @@ from typing import Any
 
 import openvino as ov
 
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.building import BuildJob
 from pipeline.engines.opening import load_adapters
+from pipeline.engines.openvino.engine import Options
 from pipeline.engines.openvino.graph import DecoderGraph
-from pipeline.engines.openvino.options import Options
 from pipeline.engines.openvino.runner import MODEL_FILE
-from pipeline.models.checkpoint import Checkpoint
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import openvino as ov
 import openvino.opset13 as ops
 import torch
 
+from pipeline.checkpoints.linear import Linear
 from pipeline.errors import ArtifactError
-from pipeline.models.weights import Linear
 
 Node = Any
 F32 = ov.Type.f32

@@ -12,12 +12,12 @@ import openvino as ov
 import openvino.opset13 as ops
 from openvino.op.util import Variable, VariableInfo
 
+from pipeline.checkpoints.linear import Linear
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import track
 from pipeline.engines.openvino.constants import F32, Matrix, Node, floats, ints
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Attention, Mlp, Norm, Rope
 from pipeline.models.lora import Adapter
-from pipeline.models.weights import Linear
 
 Angles = dict[Rope, tuple[Node, Node]]  # the cosines and sines of each RoPE
 _END = np.iinfo(np.int64).max

@@ -8,7 +8,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.engines.opening import OpenJob, load_adapters
-from pipeline.engines.openvino.options import Options
+from pipeline.engines.openvino.engine import Options
 from pipeline.errors import UnsupportedError
 from pipeline.models.decoder import Rope
 from pipeline.models.lora import Adapter

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from pipeline.config import Record
 from pipeline.engines.tensorrt_llm.install import Install
-from pipeline.engines.tensorrt_llm.settings import Backend
+from pipeline.engines.tensorrt_llm.options import Backend
 from pipeline.errors import UnsupportedError
 from pipeline.files import write_json
 from pipeline.models.decoder import Decoder
 from pipeline.models.features import Feature
 from pipeline.models.lora import Adapter, Delta
+from pipeline.records import Record
 
 # For each role: TensorRT-LLM's name for it, and the module of a layer that the rewritten adapter names.
 _MODULES = {

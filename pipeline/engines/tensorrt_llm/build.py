@@ -10,20 +10,20 @@ from typing import Any
 
 import yaml
 
+from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.console import working
 from pipeline.engines.building import BuildJob
 from pipeline.engines.opening import load_adapters
 from pipeline.engines.tensorrt_llm.adapters import Slots, check_roles, slots_for, write_adapters
 from pipeline.engines.tensorrt_llm.client import Worker, project_root
+from pipeline.engines.tensorrt_llm.engine import ENGINE
 from pipeline.engines.tensorrt_llm.flags import build_flags, llm_arguments
 from pipeline.engines.tensorrt_llm.install import find_install
-from pipeline.engines.tensorrt_llm.options import ENGINE
+from pipeline.engines.tensorrt_llm.options import LAYOUT, SERVE_CONFIG, Backend, Options
 from pipeline.engines.tensorrt_llm.readback import check_pytorch_checkpoint
 from pipeline.engines.tensorrt_llm.serving import prepare_serving
-from pipeline.engines.tensorrt_llm.settings import LAYOUT, SERVE_CONFIG, Backend, Options
 from pipeline.errors import ArtifactError
 from pipeline.files import copy_files, folder_files, read_json, write_json, write_text
-from pipeline.models.checkpoint_info import FOLDS_FILE
 from pipeline.models.lora import Adapter
 
 

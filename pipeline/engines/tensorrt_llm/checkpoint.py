@@ -7,12 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from pipeline.config import Needs, Recipe
 from pipeline.console import working
 from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.readback import ALGORITHMS, check_engine_checkpoint
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import copy_files, read_json, write_json, write_text
+from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.quantization import export
 from pipeline.quantization.export import QuantizeJob
 from pipeline.sources.repository import local_weight_files
@@ -31,9 +31,9 @@ _QFORMATS = {"none": "full_prec", "int8": "int8_wo", "int4": "int4_wo"}
 
 
 def export_checkpoint(job: QuantizeJob) -> None:
-    info, settings = job.info(), job.needs.settings
+    info, settings = job.info(), job.requirements.settings
     ways, stages = settings["tensor_parallel"], settings["pipeline_parallel"]
-    common = {"dtype": job.needs.dtype}
+    common = {"dtype": job.requirements.dtype}
     with Worker(settings["command"]) as worker:
         # Its loaders choose a model by words in the path ("mpt", "vila", "chatglm2"), so it is only given this name.
         name = _chatglm_version(job, info.model.family) or "model"
@@ -80,7 +80,7 @@ def write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool
     source = job.model
     if job.merged_adapters:
         scratch.mkdir()
-        plain = replace(job, output=scratch, recipe=Recipe(format="none"), needs=Needs(), device="cpu")
+        plain = replace(job, output=scratch, recipe=Quantization(format="none"), requirements=CheckpointRequirements(), device="cpu")
         export.export_checkpoint(plain)
         source = scratch
     given = read_json(source / "config.json")

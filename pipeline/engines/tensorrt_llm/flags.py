@@ -4,10 +4,11 @@ import difflib
 from collections.abc import Collection
 from typing import Any
 
-from pipeline.config import Limits, Recipe
 from pipeline.console import log
-from pipeline.engines.tensorrt_llm.settings import Options
+from pipeline.engines.tensorrt_llm.options import Options
 from pipeline.errors import ConfigError
+from pipeline.formats import Quantization
+from pipeline.limits import Limits
 
 _SWITCH = ("enable", "disable")
 _DTYPES = ("auto", "float16", "float32", "bfloat16", "disable")
@@ -101,7 +102,7 @@ def build_flags(options: Options, limits: Limits, family: str) -> list[str]:
     return flags
 
 
-def llm_arguments(options: Options, limits: Limits, recipe: Recipe, lora: dict[str, Any] | None) -> dict[str, Any]:
+def llm_arguments(options: Options, limits: Limits, recipe: Quantization, lora: dict[str, Any] | None) -> dict[str, Any]:
     """In the form of a `trtllm-serve` config. Every request must use exactly `max_beam_width` beams."""
     return {
         **limits.plain(),

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from pipeline.console import log
 from pipeline.engines.tensorrt_llm.client import Worker, WorkerError, resolve_command
-from pipeline.engines.tensorrt_llm.settings import Backend, Options
+from pipeline.engines.tensorrt_llm.options import Backend, Options
 from pipeline.machine import Gpu
 
 INSTALL = "enginesmith tensorrt-llm install"

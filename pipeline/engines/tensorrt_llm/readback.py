@@ -6,9 +6,9 @@ from typing import Any
 
 from safetensors import safe_open
 
-from pipeline.config import Recipe
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
+from pipeline.formats import Quantization
 
 # TensorRT-LLM's `quant_algo` for each format.
 ALGORITHMS = {
@@ -25,7 +25,7 @@ _LAYER_WEIGHT = re.compile(r"(.+\.\d+\..+)\.weight")
 _REMEDY = "ModelOpt cannot do that for this model. Choose another quantize or quantize.kv_cache."
 
 
-def check_engine_checkpoint(folder: Path, recipe: Recipe) -> None:
+def check_engine_checkpoint(folder: Path, recipe: Quantization) -> None:
     """For TensorRT-LLM's own layout."""
     _check_declaration(read_json(folder / "config.json").get("quantization") or {}, recipe)
     for path in sorted(folder.glob("rank*.safetensors")):
@@ -41,13 +41,13 @@ def check_engine_checkpoint(folder: Path, recipe: Recipe) -> None:
             )
 
 
-def check_pytorch_checkpoint(folder: Path, recipe: Recipe) -> None:
+def check_pytorch_checkpoint(folder: Path, recipe: Quantization) -> None:
     """For ModelOpt's unified layout."""
     path = folder / "hf_quant_config.json"
     _check_declaration(read_json(path)["quantization"] if path.exists() else {}, recipe)
 
 
-def _check_declaration(found: dict[str, Any], recipe: Recipe) -> None:
+def _check_declaration(found: dict[str, Any], recipe: Quantization) -> None:
     wanted: dict[str, object] = {
         "quant_algo": ALGORITHMS[recipe.format],
         "kv_cache_quant_algo": "FP8" if recipe.kv_cache == "fp8" else None,

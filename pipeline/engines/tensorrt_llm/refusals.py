@@ -7,7 +7,7 @@ from pipeline.engines.base import Target
 from pipeline.engines.tensorrt_llm.adapters import FIRST_MLP, check_roles, targeted_roles
 from pipeline.engines.tensorrt_llm.flags import SWIGLU_PLUGINS, check_pass_through
 from pipeline.engines.tensorrt_llm.install import Install
-from pipeline.engines.tensorrt_llm.settings import Backend, Options
+from pipeline.engines.tensorrt_llm.options import Backend, Options
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.machine import Gpu
 from pipeline.models.decoder import Model, Opaque

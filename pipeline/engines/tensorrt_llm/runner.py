@@ -12,7 +12,7 @@ from pipeline.engines.opening import OpenJob, load_adapters
 from pipeline.engines.tensorrt_llm.adapters import Slots, check_fit, known_fault, write_adapters
 from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.install import INSTALL, find_install
-from pipeline.engines.tensorrt_llm.settings import SERVE_CONFIG, Options, cache_tokens
+from pipeline.engines.tensorrt_llm.options import SERVE_CONFIG, Options, cache_tokens
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.runtime.decoding import ends_with
 from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, require_finite

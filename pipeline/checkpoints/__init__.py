@@ -1,0 +1,1 @@
+"""The quantized checkpoint: its record, its reader and its simulation."""

@@ -1,0 +1,39 @@
+"""`checkpoint.json`: how a checkpoint was made. Every layout has one, beside its tokenizer."""
+
+from dataclasses import field
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.errors import ArtifactError, ConfigError
+from pipeline.files import read_json, write_json
+from pipeline.formats import Quantization, Scheme
+from pipeline.models.decoder import Model
+from pipeline.records import Record
+from pipeline.sources.origin import Origin
+
+HEAD_FILE = "head.safetensors"
+FOLDS_FILE = "folds.safetensors"
+
+
+class CheckpointInfo(Record):
+    layout: str  # see `CheckpointRequirements.layout`
+    recipe: Quantization
+    origin: Origin
+    merged_adapters: tuple[Origin, ...]
+    model: Model
+    model_config: dict[str, Any]  # for transformers, whatever the layout
+    end_ids: tuple[int, ...]
+    schemes: dict[str, Scheme] = field(default_factory=dict)  # by module, in our layout; all others are floats
+    transposed: tuple[str, ...] = ()  # modules whose weight is stored [in, out]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.parse(read_json(folder / "checkpoint.json"))
+        except ConfigError as error:
+            raise ArtifactError(
+                f"{folder} was made by another release of Enginesmith, or is damaged.", "Run `dvc repro -f quantize`."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "checkpoint.json", self.plain())

@@ -1,0 +1,93 @@
+"""A checkpoint read back from its files and run in plain PyTorch: what a perfect engine would compute."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.pytorch_utils import Conv1D
+
+from pipeline.checkpoints.info import FOLDS_FILE
+from pipeline.checkpoints.linear import Linear, round_to
+from pipeline.checkpoints.reader import Checkpoint
+from pipeline.models.loading import attach_adapters, built_in_config
+
+
+class SimulatedLinear(nn.Linear):
+    """An `nn.Linear`, so that PEFT can adapt it."""
+
+    def __init__(self, stored: Linear, dtype: torch.dtype, device: str) -> None:
+        rows, columns = stored.values.shape
+        super().__init__(columns, rows, bias=False, device="meta")
+
+        def placed(tensor: Tensor | None, as_type: torch.dtype = dtype) -> Tensor | None:
+            return None if tensor is None else tensor.to(device, as_type)
+
+        self.weight = nn.Parameter(stored.dequantize(dtype).to(device), requires_grad=False)
+        if stored.bias is not None:
+            self.bias = nn.Parameter(stored.bias.to(device, dtype), requires_grad=False)
+        self.pre_scale = placed(stored.pre_scale)
+        self.input_kind, self.input_scale = stored.input_kind, placed(stored.input_scale, torch.float32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        seen = x if self.pre_scale is None else x * self.pre_scale
+        if self.input_scale is not None:
+            seen = _rounded(self.input_kind, seen, self.input_scale)
+        return nn.functional.linear(seen, self.weight, self.bias)
+
+
+def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu") -> Any:
+    """A transformers model whose linear layers, and FP8 cache if any, round as the checkpoint says."""
+    compute = getattr(torch, dtype)
+    with init_empty_weights():
+        model = AutoModelForCausalLM.from_config(built_in_config(checkpoint.info.model_config), dtype=compute)
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
+    for module, name in names.items():
+        if isinstance(module, nn.Linear | Conv1D):
+            stored = checkpoint.module(stored_head if module is head else name)
+            model.set_submodule(name, SimulatedLinear(stored, compute, device))
+        elif module is not embedding:
+            for key, _ in list(module.named_parameters(recurse=False)):
+                value = checkpoint.tensor(f"{name}.{key}").to(device, compute)
+                setattr(module, key, nn.Parameter(value, requires_grad=False))
+        if (scales := checkpoint.kv_scales(name)) and hasattr(module, "layer_idx"):
+            module.kv_scales = [scale.to(device) for scale in scales]
+    if checkpoint.model.tied:
+        embedding.weight = model.get_output_embeddings().weight
+    else:
+        embedding.weight = nn.Parameter(checkpoint.module(stored_embedding).dequantize(compute), requires_grad=False)
+    if checkpoint.info.recipe.kv_cache == "fp8":
+        AttentionInterface.register("fp8_cache", _attend_through_fp8)
+        AttentionMaskInterface.register("fp8_cache", sdpa_mask)
+        model.config._attn_implementation = "fp8_cache"
+    return model.to(device).eval()
+
+
+def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Sequence[Path]) -> Any:
+    """By PEFT itself, so that a fault in our own reading of an adapter cannot reach the simulation as well."""
+    model = attach_adapters(model, folders)
+    if folders and (path := checkpoint.folder / FOLDS_FILE).exists():
+        # These layers get their input smoothed already, and the adapter was trained on it as it was.
+        for name, fold in load_file(path).items():
+            for lora_a in getattr(model.get_base_model().get_submodule(name), "lora_A", {}).values():
+                lora_a.weight.data = lora_a.weight.data / fold.to(lora_a.weight)
+    return model
+
+
+def _rounded(kind: Any, x: Tensor, scale: Tensor) -> Tensor:
+    rounded = round_to(kind, x.detach(), scale)
+    # Gradients pass straight through, for the estimate of each layer's share of the loss.
+    return x + (rounded - x.detach()) if x.requires_grad else rounded
+
+
+def _attend_through_fp8(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    key, value = _rounded("fp8", key, module.kv_scales[0]), _rounded("fp8", value, module.kv_scales[1])
+    return sdpa_attention_forward(module, query, key, value, *args, **kwargs)

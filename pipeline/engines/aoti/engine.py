@@ -1,0 +1,157 @@
+"""What the AOTInductor engine takes."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline import machine
+from pipeline.engines.aoti.tolerances import default_engine_kl
+from pipeline.engines.base import Capabilities, Engine, Missing, Target
+from pipeline.engines.options import EngineOptions
+from pipeline.errors import UnsupportedError
+from pipeline.formats import FLOAT, FP8, INT4, INT8
+from pipeline.limits import Limits
+from pipeline.models.decoder import Model
+from pipeline.models.features import Feature
+from pipeline.records import Device, Dtype
+
+MOST_ROWS = 512
+_OLDEST_SM, _OLDEST_FP8_SM = 80, 89
+_FEATURES = frozenset(
+    {
+        Feature.OPAQUE,
+        Feature.LEARNED_POSITIONS,
+        Feature.ROPE,
+        Feature.NOPE,
+        Feature.ROPE_INTERLEAVED,
+        Feature.ROPE_PARTIAL,
+        Feature.ROPE_LINEAR,
+        Feature.ROPE_DYNAMIC,
+        Feature.ROPE_LLAMA3,
+        Feature.ROPE_LONGROPE,
+        Feature.ROPE_YARN,
+        Feature.YARN_RAMP,
+        Feature.SLIDING_WINDOW,
+        Feature.ATTENTION_SCALE,
+        Feature.FREE_HEAD_DIM,
+        Feature.QK_NORM,
+        Feature.QKV_BIAS,
+        Feature.OUTPUT_BIAS,
+        Feature.RMS_NORM,
+        Feature.LAYER_NORM,
+        Feature.GATED_MLP,
+        Feature.PLAIN_MLP,
+        Feature.MLP_BIAS,
+        Feature.SILU,
+        Feature.GELU,
+        Feature.GELU_TANH,
+        Feature.RELU,
+    }
+)
+
+
+class Options(EngineOptions):
+    device: Device
+
+    @property
+    def resolved_device(self) -> str:
+        return machine.torch_device(self.device, "engine.device")
+
+    def compute_type(self, model: Model) -> Dtype:
+        if self.dtype != "auto":
+            return self.dtype
+        if self.resolved_device == "cpu":
+            return "float32"
+        return "float16" if model.dtype == "float16" else "bfloat16"
+
+
+def require_compiler() -> None:
+    """Only a build needs one, so this is not among the engine's lacks, which would also refuse to open it."""
+    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise UnsupportedError(
+            f"engine=aoti compiles C++, but {compiler} is not on the PATH.",
+            "Install g++ (apt-get install g++), or name a compiler in CXX.",
+        )
+
+
+class Aoti(Engine[Options]):
+    name = "aoti"
+    title = "AOTInductor"
+    options = Options
+    capabilities = Capabilities(
+        features=_FEATURES,
+        schemes=(FLOAT, INT8, INT4, FP8),
+        heads=("none", "int8", "int4", "fp8"),
+        kv_caches=("none", "fp8"),
+        dtypes=("float32", "float16", "bfloat16"),
+        runtime_lora=True,
+        attention_sinks=True,
+        prompt_table=True,
+    )
+    libraries = ("torch",)
+    install = "pip install torch"
+
+    def missing(self, options: Options) -> list[Missing]:
+        try:
+            self.device(options)
+        except UnsupportedError as error:
+            return [Missing(error.problem, error.remedy)]
+        return super().missing(options)
+
+    def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
+        super().check_model(model, limits, capabilities)
+        if Feature.OPAQUE in model.features:
+            _require_built_in_class(model.family)
+
+    def check(self, target: Target[Options]) -> None:
+        require_compiler()
+        if (rows := target.limits.max_batch_size * target.limits.max_beam_width) > MOST_ROWS:
+            raise UnsupportedError(
+                f"engine.max_batch_size x engine.max_beam_width is {rows}; engine=aoti takes {MOST_ROWS}.", "Lower one."
+            )
+        if self.device(target.options) == "cuda":
+            _check_gpu(target)
+
+    def device(self, options: Options) -> str:
+        return options.resolved_device
+
+    def toolchain(self, options: Options) -> dict[str, str]:
+        return machine.versions("torch", "transformers", *["triton"] * (self.device(options) == "cuda"))
+
+    def portable(self, options: Options) -> bool:
+        return False
+
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        """`engine.dtype=auto` is float32 on a CPU, and 16 bits on a GPU."""
+        return ["16bit"] if options.get("dtype") == "auto" and platform.get("device") == "cuda" else []
+
+    def max_engine_kl(self, target: Target[Options]) -> float:
+        return default_engine_kl(target)
+
+
+def _check_gpu(target: Target[Options]) -> None:
+    gpu, recipe = machine.gpus()[0], target.recipe
+    if gpu.sm < _OLDEST_SM:
+        raise UnsupportedError(
+            f"engine=aoti needs a GPU of sm_{_OLDEST_SM} or later; {gpu.name} is sm_{gpu.sm}.", "Set engine.device=cpu."
+        )
+    if "fp8" in (recipe.scheme.weights, recipe.head_scheme.weights, recipe.kv_cache) and gpu.sm < _OLDEST_FP8_SM:
+        raise UnsupportedError(
+            f"FP8 needs a GPU of sm_{_OLDEST_FP8_SM} or later; {gpu.name} is sm_{gpu.sm}.",
+            "Use quantize=int8 with quantize.kv_cache=none.",
+        )
+
+
+def _require_built_in_class(model_type: str) -> None:
+    """An opaque model is traced through transformers' own class. Only such a model pays for this slow import."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise UnsupportedError(
+            f"engine=aoti does not take the {model_type} family: it is not described, and transformers "
+            f"{machine.version('transformers')} has no class for it. A model's own code cannot be compiled."
+        )
+
+
+ENGINE = Aoti()

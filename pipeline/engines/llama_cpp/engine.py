@@ -1,0 +1,124 @@
+"""What the llama.cpp engine takes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pipeline.engines.base import Capabilities, Engine, Target
+from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
+from pipeline.engines.llama_cpp.tolerances import default_engine_kl
+from pipeline.engines.options import EngineOptions
+from pipeline.errors import ConfigError, UnsupportedError
+from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements
+from pipeline.limits import Limits
+from pipeline.models.decoder import Model
+from pipeline.records import Auto, Count
+
+BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
+_MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
+GgufType = Literal[
+    "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS",
+    "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K",
+]  # fmt: skip
+
+
+class Options(EngineOptions):
+    gguf_type: GgufType | None
+    flash_attention: bool | Auto
+    threads: Count | Auto
+
+    @property
+    def float_type(self) -> str:
+        """The ggml type of the KV cache, of adapters, and of matrices that are not quantized."""
+        return {"float32": "F32", "bfloat16": "BF16"}.get(self.dtype, "F16")
+
+    @property
+    def flash(self) -> bool:
+        return not self.strict if self.flash_attention == "auto" else self.flash_attention
+
+
+class LlamaCpp(Engine[Options]):
+    name = "llama_cpp"
+    title = "llama.cpp"
+    options = Options
+    capabilities = Capabilities(
+        features=frozenset().union(*(layout.features for layout in LAYOUTS.values())),
+        families={family: layout.features for family, layout in LAYOUTS.items()},
+        schemes=(FLOAT, INT8, INT4),
+        heads=("none", "int8", "int4"),
+        # The file has a scale for every 32 columns in any case, so a larger group would save nothing.
+        group_sizes=(32, 64, 128),
+        dtypes=("float32", "float16", "bfloat16"),
+        runtime_lora=True,
+        attention_sinks=True,
+    )
+    libraries = ("llama-cpp-python", "gguf")
+    install = "make install EXTRAS=llama-cpp, or pip install gguf llama-cpp-python"
+
+    def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
+        super().check_model(model, limits, capabilities)
+        interval = LAYOUTS[model.family].nope_interval
+        for number, block in enumerate(model.blocks, 1):
+            if interval and (block.mixer.rope is None) != (number % interval == 0):
+                raise UnsupportedError(
+                    f"config.json: llama.cpp leaves out RoPE in one of every {interval} layers of {model.family} "
+                    "models, and cannot follow other no_rope_layers or another no_rope_layer_interval."
+                )
+
+    def check(self, target: Target[Options]) -> None:
+        _check_options(target)
+        limits = target.limits
+        recipe = target.recipe
+        if (rows := limits.max_batch_size * limits.max_beam_width) > _MAX_SEQUENCES:
+            raise UnsupportedError(
+                f"engine.max_batch_size times engine.max_beam_width is {rows}; llama.cpp takes {_MAX_SEQUENCES}.",
+                "Lower one of them.",
+            )
+        widths = set()
+        if recipe.scheme != FLOAT or target.options.gguf_type:
+            widths = target.model.input_widths
+        elif recipe.head_scheme != FLOAT:
+            widths = {target.model.hidden}
+        if odd := sorted(width for width in widths if width % BLOCK):
+            raise UnsupportedError(
+                f"A layer has {odd[0]} columns, and llama.cpp quantizes in blocks of {BLOCK}.",
+                "Leave the model unquantized, or choose another engine.",
+            )
+
+    def requirements(self, target: Target[Options]) -> CheckpointRequirements:
+        if not target.recipe.rescales_inputs:
+            return CheckpointRequirements()
+        roles = (role for block in target.model.blocks for role in unfoldable_roles(block))
+        return CheckpointRequirements(unsmoothed=tuple(dict.fromkeys(roles)))
+
+    def portable(self, options: Options) -> bool:
+        """llama.cpp's quantizer is compiled for this processor, and its search for scales rounds accordingly."""
+        return options.gguf_type is None
+
+    def quantizes_itself(self, options: Options) -> str | None:
+        return options.gguf_type
+
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        """Flash attention sums in 16 bits. At strict precision it is always off."""
+        return ["no_flash"] if options.get("flash_attention") is False and options.get("dtype") != "float32" else []
+
+    def max_engine_kl(self, target: Target[Options]) -> float:
+        return default_engine_kl(target)
+
+
+def _check_options(target: Target[Options]) -> None:
+    options, recipe = target.options, target.recipe
+    if options.gguf_type and (recipe.scheme != FLOAT or recipe.head_scheme != FLOAT):
+        raise ConfigError(
+            f"engine.gguf_type={options.gguf_type} would round weights that quantize={recipe.format} with "
+            f"quantize.head={recipe.head} has rounded already.",
+            "Set quantize=none and quantize.head=auto, or set engine.gguf_type=null.",
+        )
+    if options.strict and (options.gguf_type or options.flash):
+        key = "gguf_type" if options.gguf_type else "flash_attention"
+        raise ConfigError(
+            f"engine.dtype=float32 is strict precision, but engine.{key} asks for a lossy shortcut.",
+            f"Leave engine.{key} at its default, or set engine.dtype=auto.",
+        )
+
+
+ENGINE = LlamaCpp()

@@ -1,0 +1,98 @@
+"""What the OpenVINO engine takes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pipeline.engines.base import Capabilities, Engine, Target
+from pipeline.engines.openvino.tolerances import default_engine_kl
+from pipeline.engines.options import EngineOptions
+from pipeline.errors import ConfigError
+from pipeline.formats import FLOAT, INT4, INT8
+from pipeline.models.features import Feature
+from pipeline.records import Auto, Natural
+
+_FEATURES = frozenset(
+    {
+        Feature.LEARNED_POSITIONS,
+        Feature.ROPE,
+        Feature.NOPE,
+        Feature.ROPE_INTERLEAVED,
+        Feature.ROPE_PARTIAL,
+        Feature.ROPE_LINEAR,
+        Feature.ROPE_DYNAMIC,
+        Feature.ROPE_LLAMA3,
+        Feature.ROPE_LONGROPE,
+        Feature.ROPE_YARN,
+        Feature.YARN_RAMP,
+        Feature.SLIDING_WINDOW,
+        Feature.ATTENTION_SCALE,
+        Feature.FREE_HEAD_DIM,
+        Feature.QK_NORM,
+        Feature.QKV_BIAS,
+        Feature.OUTPUT_BIAS,
+        Feature.RMS_NORM,
+        Feature.LAYER_NORM,
+        Feature.GATED_MLP,
+        Feature.PLAIN_MLP,
+        Feature.MLP_BIAS,
+        Feature.SILU,
+        Feature.GELU,
+        Feature.GELU_TANH,
+        Feature.RELU,
+    }
+)
+
+
+class Options(EngineOptions):
+    kv_cache_precision: Literal["f32", "f16", "u8"] | Auto
+    activation_group_size: Natural
+
+    def properties(self) -> dict[str, str]:
+        """OpenVINO's own defaults for these differ from one CPU to the next, so all three are always set."""
+        cache = "f32" if self.strict else "f16"
+        return {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": cache if self.kv_cache_precision == "auto" else self.kv_cache_precision,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(self.activation_group_size),
+        }
+
+
+class OpenVino(Engine[Options]):
+    name = "openvino"
+    title = "OpenVINO"
+    options = Options
+    capabilities = Capabilities(
+        features=_FEATURES,
+        schemes=(FLOAT, INT8, INT4),
+        heads=("none", "int8", "int4"),
+        dtypes=("float32", "float16"),
+        runtime_lora=True,
+        attention_sinks=True,
+    )
+    libraries = ("openvino",)
+    install = "pip install openvino"
+
+    def check(self, target: Target[Options]) -> None:
+        options = target.options
+        lossy = options.kv_cache_precision not in ("auto", "f32") or options.activation_group_size
+        if options.strict and lossy:
+            raise ConfigError(
+                "engine.dtype=float32 is strict precision, but engine.kv_cache_precision or "
+                "engine.activation_group_size asks for a lossy shortcut.",
+                "Leave them at their defaults, or set engine.dtype=auto.",
+            )
+
+    def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
+        tags = []
+        usual_cache = "f32" if options.get("dtype") == "float32" else "f16"
+        if options.get("kv_cache_precision", "auto") not in ("auto", usual_cache):
+            tags.append(f"cache_{options['kv_cache_precision']}")
+        if options.get("activation_group_size"):
+            tags.append(f"activations_g{options['activation_group_size']}")
+        return tags
+
+    def max_engine_kl(self, target: Target[Options]) -> float:
+        return default_engine_kl(target)
+
+
+ENGINE = OpenVino()

@@ -1,0 +1,1 @@
+"""Golden arrays: making them with any Runner, approving them and replaying them."""

@@ -1,0 +1,116 @@
+"""The schema of the user's settings. Their defaults and meanings are in `conf/enginesmith.yaml`, in this package."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, MinLen
+
+from pipeline.formats import Format, HeadFormat, KvFormat
+from pipeline.records import Auto, Count, Device, Dtype, Natural, Positive, Record, Share, Text
+
+
+class ModelSettings(Record):
+    name: Text
+    source: Text
+    revision: Text
+    trust_remote_code: bool
+    prompt_template: Text | None
+    end_tokens: tuple[Natural, ...]
+
+
+class CorpusSettings(Record):
+    source: Text
+    column: Text
+    size: Count
+    length: Annotated[int, Ge(2)]
+
+
+class EvaluateSettings(CorpusSettings):
+    far_length: Natural | Auto
+
+    def corpus(self) -> CorpusSettings:
+        return CorpusSettings(source=self.source, column=self.column, size=self.size, length=self.length)
+
+
+class QuantizeSettings(Record):
+    format: Format
+    group_size: Count | Auto
+    kv_cache: KvFormat
+    head: HeadFormat | Auto
+    exclude: tuple[Text, ...]
+    device: Device
+    calib: CorpusSettings
+
+
+class LoraSettings(Record):
+    sources: tuple[Text, ...]
+    mode: Literal["runtime", "merged"]
+    tokenizer: Literal["model", "adapter"]
+
+
+class ReferenceSettings(Record):
+    enabled: bool
+    dtype: Dtype
+    device: Device
+
+
+class ConversationSettings(Record):
+    source: Text | None
+    turns: Count
+    max_new_tokens: Count
+    cache: Count
+    sinks: Natural
+
+
+class GoldenSettings(Record):
+    prompts: Text
+    chat_template: bool | Auto
+    max_new_tokens: Count
+    cases: Annotated[tuple[tuple[Count, Count], ...], MinLen(1)]
+    temperature: Positive
+    top_k: Natural
+    top_p: Share
+    length_penalty: float
+    repetition_penalty: Positive
+    seed: Natural
+
+
+class GoldenSection(GoldenSettings):
+    """`golden` in the config. The conversation is kept apart, since the reference does not depend on it."""
+
+    conversation: ConversationSettings
+
+    def arrays(self) -> GoldenSettings:
+        return GoldenSettings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(GoldenSettings)})
+
+
+class BenchmarkSettings(Record):
+    batch_size: Count
+    prompt_tokens: Count
+    new_tokens: Annotated[int, Ge(2)]
+    repeats: Count
+    baseline: bool
+
+
+class GateSettings(Record):
+    max_total_kl: Positive | Auto | None
+    min_total_top1: Share | Auto | None
+    max_engine_kl: Positive | Auto | None
+    min_speedup: Positive | None
+    require_approved: bool
+
+
+class Config(Record):
+    version: Literal[1, 2]
+    recipe: str
+    model: ModelSettings
+    quantize: QuantizeSettings
+    engine: dict[str, Any]  # parsed by the engine that it names
+    lora: LoraSettings
+    reference: ReferenceSettings
+    golden: GoldenSection
+    evaluate: EvaluateSettings
+    benchmark: BenchmarkSettings
+    gate: GateSettings
+
+

@@ -1,0 +1,53 @@
+"""The source's tokenizer and chat template as transformers runs them, to hold the engine's own against."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.files import read_json
+from pipeline.specs import TokenizerSettings
+from pipeline.text.templates import TEMPLATES
+from pipeline.text.tokenizer import TEMPLATE_DATE, Encoder, Message
+from pipeline.text.tokenizer_import import configured_tokenizer, end_ids, is_chatglm
+
+
+class SourceTokenizer:
+    def __init__(self, folder: Path, settings: TokenizerSettings) -> None:
+        from transformers import AutoTokenizer
+
+        self.loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        if settings.prompt_template:
+            self.loaded.chat_template = configured_tokenizer(folder, settings).chat_template
+        template = self.loaded.chat_template
+        self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
+
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        return self.loaded(text, add_special_tokens=special_tokens)["input_ids"]
+
+    def encode_chat(self, messages: Sequence[Message], *, answer: bool = True) -> list[int]:
+        return self.loaded.apply_chat_template(
+            list(messages), add_generation_prompt=answer, return_dict=False, strftime_now=TEMPLATE_DATE.strftime
+        )
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return self.loaded.decode(list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self.loaded.get_vocab()
+
+
+def source_tokenizer(folder: Path, settings: TokenizerSettings) -> Encoder:
+    """transformers has no tokenizer for ChatGLM, so there our own reading of the source has to serve."""
+    return configured_tokenizer(folder, settings) if is_chatglm(folder) else SourceTokenizer(folder, settings)
+
+
+def source_end_ids(folder: Path, tokenizer: Encoder, extra: Sequence[int]) -> set[int]:
+    """What the model's files say ends an answer. Found apart from `end_ids`, which it is there to check."""
+    if not isinstance(tokenizer, SourceTokenizer):
+        return set(end_ids(folder, tokenizer, tuple(extra)))  # type: ignore[arg-type]
+    found = {tokenizer.loaded.eos_token_id, *extra}
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        named = read_json(path).get("eos_token_id") if path.exists() else None
+        found.update(named if isinstance(named, list) else [named])
+    if tokenizer.chat_template == TEMPLATES["chatglm3"]:
+        found.update(map(tokenizer.vocabulary().get, ("<|user|>", "<|observation|>")))
+    return found - {None}

@@ -1,0 +1,117 @@
+"""The Triton kernels against plain torch, at sizes that fit no tile."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pipeline.checkpoints.linear import Linear, round_to
+from pipeline.engines.aoti.attention import attend, attention_settings
+from pipeline.engines.aoti.cuda_graph import StepGraph
+from pipeline.engines.aoti.linears import fused_gate, pack, place, project
+from pipeline.engines.aoti.plan import Setup, Step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+SETUP = Setup(device="cuda", dtype="bfloat16", fp8_cache=False, cache_shape=(2, 3, 2, 1200, 96), parts=4)
+# Relative error: a few roundings of the compute type.
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+
+
+def error(expected, actual):
+    return float((actual.cpu() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("kind", ["float", "int8", "int4", "fp8"])
+def test_the_product_equals_float64(kind, dtype):
+    torch.manual_seed(0)
+    setup, rows, columns = replace(SETUP, dtype=dtype), 208, 576
+    linear = Linear(
+        kind=kind,
+        values=torch.randint(-8, 8, (rows, columns)).to(
+            {"float": torch.float32, "fp8": torch.float8_e4m3fn}.get(kind, torch.int8)
+        ),
+        scales=None if kind == "float" else torch.rand(rows, 9 if kind == "int4" else 1),
+        bias=30 * torch.randn(rows),
+        input_scale=torch.tensor(2.0**-8) if kind == "fp8" else None,
+    )
+    weights = place(pack("layer", linear, setup.compute), setup)
+    for tokens, decoding in ((1, True), (19, True), (19, False)):
+        x, residual = torch.randn(tokens, 1, columns), 30 * torch.randn(tokens, 1, rows)
+        seen = round_to("fp8", x, linear.input_scale) if kind == "fp8" else x
+        expected = seen.double() @ linear.dequantize(torch.float64).T + linear.bias + residual
+        actual = project(x.cuda(), weights, "layer", setup, decoding, residual.cuda()).sum(0)
+        assert error(expected, actual) < TOLERANCE[dtype]
+    if kind != "int4" and dtype != "float32":
+        gate, up = (expected - residual).chunk(2, -1)
+        weights = place(pack("gate_up", linear, setup.compute), setup)
+        inner = torch.nn.functional.silu(gate) * up
+        if dtype == "bfloat16":  # these outputs would overflow float16
+            assert error(inner, fused_gate(x.cuda(), weights, setup).float()) < 2 * TOLERANCE[dtype]
+        scale = inner.abs().max().float() / 600  # so that some are clamped
+        rounded = fused_gate(x.cuda(), weights | {"down.input_scale": scale.cuda()}, setup)
+        assert error(round_to("fp8", inner, scale), rounded.float() * scale) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fp8", "window", "softcap"),
+    [("float32", False, None, 0), ("float32", True, 70, 5), ("bfloat16", True, None, 0), ("float16", False, 70, 0)],
+)
+def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, window, softcap):
+    torch.manual_seed(0)
+    gpu = replace(SETUP, dtype=dtype, fp8_cache=fp8)
+    cpu = replace(gpu, device="cpu", dtype="float32")
+    caches = [torch.full(gpu.cache_shape, torch.nan).to(one.device, one.cache_type) for one in (cpu, gpu)]
+    settings = attention_settings(0.1, window, (0.5, 0.25))
+    for slots, positions, decoding in (
+        ([1], [range(1090)], False),
+        ([1], [range(1090, 1101)], False),
+        ([2], [[0]], False),
+        ([2, 1, 0], [[1], [1101], [0]], True),
+        ([1], [[1102]], True),
+    ):
+        positions = torch.tensor(positions)
+        qkv = torch.randn(2 if decoding else 1, *positions.shape, 10, 96)
+        angles = 6 * torch.rand(*positions.shape, 48)
+        rest = [torch.tensor(slots), positions, torch.stack([angles.cos(), angles.sin()], 2), torch.arange(1103)]
+        expected = attend(qkv, Step(caches[0], *rest), settings, cpu, decoding, softcap)
+        step = Step(caches[1], *(tensor.cuda() for tensor in rest))
+        actual = attend(qkv.cuda(), step, settings.cuda(), gpu, decoding, softcap)
+        # A last-bit difference now and then tips a key into the next FP8 value.
+        assert error(expected, actual) < max(TOLERANCE[dtype], 1e-3 * fp8)
+
+
+@pytest.mark.parametrize("scale", [None, 0.005])
+def test_the_norm_equals_torch(scale):
+    from pipeline.engines.aoti.norm_kernel import rms_norm
+
+    torch.manual_seed(0)
+    stream, weight, eps = torch.randn(4, 3, 1, 576), torch.randn(576), torch.tensor(0.5)
+    expected = torch.nn.functional.rms_norm(stream.sum(0), [576], weight, 0.5)
+    rounding = (torch.float8_e4m3fn, torch.tensor(scale).cuda()) if scale else (torch.bfloat16, None)
+    x, operand = rms_norm(stream.cuda(), weight.cuda(), eps.cuda(), *rounding)
+    assert error(stream.sum(0), x) < 1e-6
+    expected = round_to("fp8", expected, torch.tensor(scale)) if scale else expected
+    assert error(expected, operand.float() * (scale or 1)) < 5e-3
+
+
+@pytest.mark.parametrize(("detour", "ahead"), [(None, 1), (12, 0)])
+def test_steps_started_on_a_guess_change_no_logit_and_stay_in_the_cache(detour, ahead):
+    torch.manual_seed(0)
+    table, room = torch.randn(50, 50, device="cuda"), 20
+    cache = torch.full((3, room + 1), -1, device="cuda")
+
+    def step(inputs):
+        cache[inputs[1], inputs[2]] = inputs[0]
+        return table[(inputs[0] + inputs[3]) % 50]
+
+    ids = [1, 2, 3]
+    graph = StepGraph(step, [ids, [0, 1, 2], [0] * 3, [0] * 3], None, room)
+    for position in range(room):
+        logits = graph.run([ids, [0, 1, 2], [position] * 3, [position] * 3])
+        assert cache[:, position].tolist() == ids
+        assert torch.equal(torch.tensor(logits), table[(torch.tensor(ids) + position) % 50].cpu())
+        ids = (logits.argmin(-1) if position == detour else logits.argmax(-1)).tolist()
+        if position == 17:
+            assert int((cache[0] >= 0).sum()) == position + 1 + ahead
+    assert cache[:, room].tolist() == [-1] * 3

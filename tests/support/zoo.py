@@ -1,0 +1,106 @@
+"""Builds tiny artifacts through the library, without DVC, and remembers them."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pipeline.engines import registry
+from pipeline.engines.base import Target
+from pipeline.engines.building import build_engine
+from pipeline.files import read_json
+from pipeline.formats import Quantization
+from pipeline.limits import Limits
+from pipeline.models.family import describe
+from pipeline.models.loading import attach_adapters, load_model
+from pipeline.quantization.export import QuantizeJob, export_checkpoint
+from pipeline.runtime.original import OriginalRunner
+from pipeline.settings import Config
+from pipeline.text.tokenizer_import import end_ids, import_tokenizer
+from tests.support import tiny
+
+CONF = Path(__file__).parents[2] / "conf"
+LIMITS = Limits(max_batch_size=3, max_input_len=96, max_seq_len=128, max_beam_width=3)
+
+
+def engine_options(name, **changes):
+    defaults = yaml.safe_load((CONF / "config.yaml").read_text())["engine"]
+    return registry.parse_options(defaults | yaml.safe_load((CONF / f"engine/{name}.yaml").read_text()) | changes)
+
+
+def recipe_for(format="none", **changes):
+    return Quantization(**{"format": format, "group_size": 32 if "4" in format and format != "nvfp4" else None} | changes)
+
+
+def target_for(model, options, recipe, limits=LIMITS, adapters=()):
+    settings = yaml.safe_load((CONF / "config.yaml").read_text())
+    del settings["defaults"]
+    settings["quantize"]["format"] = recipe.format
+    model_config = read_json(model / "config.json")
+    return Target(
+        config=Config.parse(settings | {"recipe": "none", "engine": options.plain()}),
+        options=options,
+        model=describe(model_config),
+        recipe=recipe,
+        limits=limits,
+        runtime_adapters=tuple(read_json(folder / "adapter_config.json") for folder in adapters),
+    )
+
+
+class Zoo:
+    def __init__(self, root):
+        self.root, self._made, self._count = root, {}, 0
+
+    def _once(self, kind, key, make):
+        key = kind + json.dumps(key, sort_keys=True, default=repr)
+        if key not in self._made:
+            self._count += 1
+            folder = self.root / f"{kind}-{self._count}"
+            folder.mkdir()
+            make(folder)
+            self._made[key] = folder
+        return self._made[key]
+
+    def model(self, family="llama", **changes):
+        return self._once("model", (family, changes), lambda folder: tiny.make_model(folder, family, **changes))
+
+    def adapter(self, model, **options):
+        return self._once("adapter", (model, options), lambda folder: tiny.make_adapter(folder, model, **options))
+
+    def original(self, model, adapters=()):
+        """The oracle: transformers, with unmerged PEFT adapters."""
+        loaded = attach_adapters(load_model(model, "float32"), adapters)
+        return OriginalRunner(loaded, end_ids(model, import_tokenizer(model)))
+
+    def checkpoint(self, model, recipe, requirements=None, merged=(), engine=None):
+        def make(folder):
+            tokenizer = import_tokenizer(model)
+            job = QuantizeJob(
+                model=model,
+                output=folder,
+                recipe=recipe,
+                tokenizer=tokenizer,
+                end_ids=end_ids(model, tokenizer),
+                windows=tiny.token_rows([32] * 4, seed=7),
+                merged_adapters=merged,
+            )
+            job = replace(job, requirements=needs) if needs else job
+            own = job.requirements.layout != "huggingface"
+            (registry.engine_module(engine, "checkpoint").export_checkpoint if own else export_checkpoint)(job)
+
+        return self._once("checkpoint", (model, recipe, needs and needs.plain(), merged), make)
+
+    def build(self, engine, model, recipe=None, adapters=(), merged=(), limits=LIMITS, **changes):
+        """Returns (engine folder, checkpoint folder). Strict precision unless `dtype` is given."""
+        recipe, declared = recipe or recipe_for(), registry.engine(engine)
+        options = engine_options(engine, **{"dtype": "float32"} | changes)
+        if lacks := declared.missing(options):
+            pytest.skip(f"{lacks[0].problem} {lacks[0].remedy}")
+        target = target_for(model, options, recipe, limits, adapters)
+        declared.check(target)
+        checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged, engine)
+        key = (checkpoint, options, limits, adapters)
+        folder = self._once("engine", key, lambda out: build_engine(checkpoint, out, options, limits, adapters))
+        return folder, checkpoint

@@ -1,0 +1,286 @@
+"""`configure` in this process: which keys a change reaches, which overrides last, and what is refused."""
+
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from pipeline import machine
+from pipeline.console import log
+from pipeline.engines.registry import parse_options
+from pipeline.errors import EnginesmithError
+from pipeline.planning.code import code_digests
+from pipeline.planning.composition import GROUPS, compose_params, dump_yaml
+from pipeline.settings import Config
+from pipeline.stages import configure
+from tests.support import tiny
+from tests.support.project import ROOT, SMALL, Project
+
+ENGINE_STAGES = {"build", "golden", "evaluate", "benchmark"}
+
+
+class Configured(Project):
+    def run_configure(self):
+        """The stages whose spec changed."""
+        specs = self.root / "artifacts/specs"
+        before = {path.stem: path.read_text() for path in specs.glob("*.json")}
+        configure.run()
+        changed = {path.stem for path in specs.glob("*.json") if path.read_text() != before.get(path.stem)}
+        return changed - {"overrides", "revisions"}
+
+    def experiment(self, *overrides):
+        """What `dvc exp run -S` does before and in the stage."""
+        self.write("params.yaml", dump_yaml(compose_params(Path("conf"), list(overrides))[0]))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DVC_EXP_NAME", "trial")
+            return self.run_configure()
+
+    @property
+    def params(self):
+        return yaml.safe_load(self.read("params.yaml"))
+
+    def refusal(self):
+        with pytest.raises(EnginesmithError) as caught:
+            configure.run()
+        return str(caught.value)
+
+
+@pytest.fixture
+def here(zoo, tmp_path, monkeypatch, caplog):
+    shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    shutil.copytree(zoo.model(), tmp_path / "models/tiny")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, "pipeline")
+    project = Configured(tmp_path)
+    project.write("conf/model/tiny.yaml", "source: models/tiny\n")
+    for name in ("calibration", "evaluation"):
+        project.write(f"conf/data/tiny-{name}.txt", name)
+    project.configure(SMALL, model="tiny", quantize="int4_awq")
+    project.run_configure()
+    return project
+
+
+def test_every_option_of_every_group_composes_to_a_valid_config():
+    for group in GROUPS:
+        for option in (ROOT / "conf" / group).glob("*.yaml"):
+            params = compose_params(ROOT / "conf", [f"{group}={option.stem}"])[0]
+            assert parse_options(Config.parse(params).engine).name == params["engine"]["name"]
+            assert group != "recipe" or params["recipe"] == option.stem
+            files = (params["golden"]["prompts"], params["golden"]["conversation"]["source"])
+            assert all((ROOT / name).exists() for name in files if name)
+
+
+def test_the_shipped_params_are_what_conf_composes():
+    assert (ROOT / "params.yaml").read_text() == dump_yaml(compose_params(ROOT / "conf", [])[0])
+
+
+def test_a_setting_reaches_only_the_keys_that_it_affects(here):
+    for values, stages in (
+        ({"engine.max_seq_len": 200}, {"build"}),
+        ({"engine.dtype": "float32"}, {"build", "report"}),
+        ({"quantize.group_size": 64}, set()),  # what `auto` had chosen
+        ({"quantize.group_size": 32}, {"quantize", "report"}),  # approved goldens belong to a recipe
+        ({"golden.length_penalty": 2}, {"reference", "golden"}),
+        ({"golden.conversation.cache": 99}, set()),  # there is no conversation
+        ({"evaluate.size": 3}, {"reference"}),
+        ({"benchmark.repeats": 2}, {"benchmark"}),
+        ({"gate.max_engine_kl": 0.5}, {"report"}),
+        ({"model.name": "other"}, {"golden", "report"}),
+    ):
+        here.configure(values)
+        assert here.run_configure() == stages, values
+
+
+def test_a_calibration_line_counts_only_where_there_is_calibration(here, caplog):
+    here.write("conf/data/tiny-calibration.txt", "another line")
+    assert here.run_configure() == {"quantize"}
+    assert "quantize changed: calib.sha256" in caplog.text
+    here.configure(quantize="int8")
+    here.run_configure()
+    here.write("conf/data/tiny-calibration.txt", "a third line")
+    assert here.run_configure() == set()
+
+
+@pytest.mark.parametrize(
+    ("library", "stages"),
+    [("openvino", ENGINE_STAGES), ("nvidia-modelopt", {"quantize"}), ("peft", set()), ("dvc", set())],
+)
+def test_a_library_version_reaches_the_stages_that_use_it(here, monkeypatch, caplog, library, stages):
+    real = machine.version
+    monkeypatch.setattr(machine, "version", lambda name: "99.0" if name == library else real(name))
+    assert here.run_configure() == stages
+    assert not stages or f"libraries.{library} ({real(library)} -> 99.0)" in caplog.text
+
+
+def test_local_weights_count_by_content_and_are_not_read_again(here, monkeypatch):
+    weights = here.root / "models/tiny/model.safetensors"
+    stat = weights.stat()
+    weights.touch()
+    assert here.run_configure() == set()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "pipeline.planning.pins.sha256", lambda path: pytest.fail("read") if path.suffix == ".safetensors" else ""
+        )
+        configure.run()
+    configure.run()
+    weights.write_bytes(weights.read_bytes()[:-1] + b"!")
+    os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert here.run_configure() == {"download"}
+
+
+def test_a_stage_is_keyed_on_the_code_that_it_imports_and_no_more():
+    golden = code_digests("pipeline.stages.golden", "pipeline.engines.openvino.runner")
+    assert {"pipeline.runtime.decoding", "pipeline.engines.openvino.runner"} <= set(golden)
+    assert not [name for name in golden if any(word in name for word in ("graph", "quantization", "aoti", "planning"))]
+    assert "pipeline.quantization.calibration" in code_digests("pipeline.stages.quantize")  # imported inside a function
+
+
+def test_overrides_outlast_other_edits_and_end_with_an_edit_of_their_own(here, caplog):
+    here.experiment("quantize=int4", "quantize.group_size=32", "golden.seed=5")
+    here.configure({"golden.max_new_tokens": 5})
+    assert here.run_configure() == {"reference", "golden"}
+    assert "Overrides in force: quantize=int4 quantize.group_size=32 golden.seed=5" in caplog.text
+
+    here.configure({"golden.seed": 7})
+    here.run_configure()
+    assert "The override golden.seed=5 is dropped" in caplog.text
+    assert (here.params["golden"]["seed"], here.params["quantize"]["format"]) == (7, "int4")
+
+    here.write("conf/quantize/int4.yaml", "format: int4\nhead: none\n")
+    here.run_configure()
+    assert here.params["quantize"]["head"] == "none"
+
+    here.configure(quantize="int8")
+    here.run_configure()
+    assert (here.params["quantize"]["format"], here.params["quantize"]["group_size"]) == ("int8", 32)
+
+    (here.root / "artifacts/specs/overrides.json").unlink()
+    here.run_configure()
+    assert here.params["quantize"]["group_size"] == "auto"
+
+
+def test_an_experiments_copy_may_lack_an_untracked_preset(here, tmp_path, monkeypatch):
+    shutil.copytree("conf", tmp_path / "home/conf")
+    (here.root / "conf/model/tiny.yaml").unlink()
+    monkeypatch.setenv("DVC_ROOT", str(tmp_path / "home"))
+    monkeypatch.setenv("DVC_EXP_NAME", "trial")
+    assert here.run_configure() == set()
+
+
+def test_a_recipe_is_recognised_as_one_override(here, caplog):
+    here.write("conf/recipe/mine.yaml", "# @package _global_\ndefaults:\n  - override /quantize: none\nrecipe: mine\n")
+    here.experiment("recipe=mine")
+    assert "Overrides in force: recipe=mine\n" in caplog.text
+
+
+def test_an_edit_of_params_is_an_override_and_reverting_it_clears_that(here, caplog):
+    original = here.read("params.yaml")
+    here.write("params.yaml", original.replace("seed: 0", "seed: 9"))
+    assert here.run_configure() == {"reference", "golden"}
+    assert "Overrides in force: golden.seed=9" in caplog.text
+    here.write("params.yaml", original)
+    here.run_configure()
+    assert here.json("artifacts/specs/overrides.json")["overrides"] == []
+
+
+def test_a_source_without_a_preset_names_itself(here, zoo):
+    shutil.copytree(zoo.model("gpt2"), here.root / "my finetuné")
+    here.experiment("model.source='my finetuné'")
+    assert here.json("artifacts/specs/golden.json")["name"] == "my finetuné"
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"quantize.groupsize": 32}, ["conf/config.yaml, line", "quantize.groupsize", "did you mean group_size"]),
+        ({"engine.plugins": 1}, ["engine.plugins is not a known key"]),
+        ({"engine.max_batch_size": "four"}, ["engine.max_batch_size is 'four'", "integer"]),
+        ({"golden.chat_template": "maybe"}, ["golden.chat_template", "boolean or 'auto'"]),
+        ({"golden.cases": [[1, 0]]}, ["golden.cases", "greater than 0"]),
+        ({"quantize.group_size": 128}, ["64, 128 columns", "These fit: 64, 32"]),
+        ({"quantize.kv_cache": "fp8"}, ["quantize.kv_cache=fp8", "engine=aoti"]),
+        ({"engine.max_seq_len": 999}, ["engine.max_seq_len=999", "256"]),
+        ({"golden.cases": [[1, 9]]}, ["golden.cases is 9", "engine.max_beam_width"]),
+        ({"golden.prompts": "nowhere.txt"}, ["nowhere.txt does not exist"]),
+        ({"model.prompt_template": "alpaca"}, ["'alpaca' is unknown", "vicuna"]),
+        ({"lora.sources": ["models/tiny"]}, ["no adapter_config.json"]),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(here, values, words):
+    here.configure(values)
+    message = here.refusal()
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"source: models/tiny\nrevision: 1234e56\n", ["tiny.yaml, line 2", "quotes"]),
+        (b"source: models/tiny\nrevision: 0123456\n", ["tiny.yaml, line 2", "quotes"]),
+        (b"source: models/tiny\nprompt_template: '${x} {input_text}'\n", ["tiny.yaml, line 2", "\\${x}"]),
+        (b"source: models/tiny\n\tname: a\n", ["tiny.yaml, line 2"]),
+        (b"source: models/tiny\nsource: b\n", ["tiny.yaml, line 2", "duplicate"]),
+        ("source: models/tiny\n".encode("utf-16"), ["tiny.yaml, line 1", "UTF-8"]),
+        (b"source: maker/model\ntrust_remote_code: true\n", ["model.revision is `main`"]),
+    ],
+)
+def test_a_bad_config_file_is_named_with_its_line(here, content, words):
+    (here.root / "conf/model/tiny.yaml").write_bytes(content)
+    message = here.refusal()
+    assert all(word in message for word in words), message
+
+
+def test_a_config_from_windows_and_an_escaped_dollar_are_read_right(here):
+    (here.root / "conf/model/tiny.yaml").write_bytes(b"\xef\xbb\xbfsource: models/tiny\r\n\r\n")
+    assert here.run_configure() == set()
+    here.write("conf/model/tiny.yaml", "source: models/tiny\nprompt_template: '\\${x} $(id) {input_text}'\n")
+    here.run_configure()
+    here.configure({"golden.seed": 1})
+    here.run_configure()
+    assert here.json("artifacts/specs/quantize.json")["tokenizer"]["prompt_template"] == "${x} $(id) {input_text}"
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"model_type": "gemma"}, "engine=aoti"),
+        ({"quantization_config": {"bits": 4}}, "quantized already"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2, "alpha": 3}}, "alpha"),
+        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"intermediate_size": 80}, "No group size fits"),
+    ],
+)
+def test_a_model_that_cannot_be_built_is_refused_by_its_field(here, changes, word):
+    here.write("models/tiny/config.json", json.dumps(here.json("models/tiny/config.json") | changes))
+    assert word in here.refusal()
+
+
+def test_a_job_too_large_for_the_machine_gets_a_warning(here, caplog):
+    huge = {"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 4000, "vocab_size": tiny.VOCAB}
+    here.write("models/tiny/config.json", json.dumps(here.json("models/tiny/config.json") | huge))
+    here.run_configure()
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert any("GB of disk" in line for line in warnings) and any("memory" in line for line in warnings)
+
+
+def test_a_lengths_file_beside_the_prompts_is_in_the_keys(here):
+    np.save("inputId-a.npy", [[5, 6, 7]])
+    here.configure({"golden.prompts": "inputId-a.npy"})
+    here.run_configure()
+    np.save("inputLength-a.npy", [2])
+    assert here.run_configure() == {"reference", "golden"}
+
+
+def test_evaluating_on_the_calibration_text_gets_a_warning(here, caplog):
+    assert "look too good" not in caplog.text
+    here.configure({"evaluate.source": SMALL["quantize.calib.source"]})
+    here.run_configure()
+    assert "look too good" in caplog.text

@@ -1,0 +1,33 @@
+"""The manual stays in step with the code."""
+
+import re
+
+import yaml
+
+from pipeline.engines.support import support_table
+from pipeline.planning.composition import flatten
+from tests.support.project import ROOT
+
+
+def test_the_support_table_is_current():
+    assert support_table() in (ROOT / "docs/engines.md").read_text(), "run `python -m pipeline.engines.support`"
+
+
+def test_the_configuration_page_names_every_key():
+    page, settings = (
+        (ROOT / "docs/configuration.md").read_text(),
+        yaml.safe_load((ROOT / "conf/config.yaml").read_text()),
+    )
+    del settings["defaults"]
+    assert [key for key in flatten(settings) if f"`{key[-1]}`" not in page] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for name, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.M) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
+                anchor
+            )

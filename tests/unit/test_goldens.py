@@ -1,0 +1,118 @@
+"""Golden arrays, fidelity figures and the verdict."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.engines.opening import open_engine
+from pipeline.evaluation.quality import Simulation, measure_quality
+from pipeline.evaluation.reference import make_reference
+from pipeline.evaluation.verdict import judge
+from pipeline.files import folder_files
+from pipeline.goldens.arrays import Case, first_difference, make_goldens
+from pipeline.runtime.runner import Prompt
+from pipeline.settings import GoldenSettings
+from pipeline.specs import Thresholds
+from pipeline.text.prompts import PromptEntry
+from pipeline.text.tokenizer import Tokenizer
+from tests.contract.test_contract import kl
+from tests.support import tiny
+from tests.support.zoo import recipe_for
+
+TOKENS = st.lists(st.integers(0, 4), min_size=1, max_size=5)  # so that the fill is often a real token too
+SETTINGS = GoldenSettings(
+    prompts="",
+    chat_template=False,
+    max_new_tokens=16,
+    cases=((1, 1), (3, 1), (2, 2)),
+    temperature=1.0,
+    top_k=1,
+    top_p=0.0,
+    length_penalty=1.2,
+    repetition_penalty=1.0,
+    seed=0,
+)
+ENTRIES = [PromptEntry("here", ids=row) for row in tiny.token_rows([4, 9])]
+WINDOWS = tiny.token_rows([48] * 3, seed=4)
+STRICT = Thresholds(max_total_kl=1e-4, min_total_top1=0.99, max_engine_kl=1e-4, min_speedup=None, equal_tokens=True)
+
+
+@given(st.lists(st.tuples(TOKENS, st.lists(TOKENS, min_size=2, max_size=2)), min_size=1, max_size=3))
+def test_arrays_are_aligned_filled_and_read_back_by_their_lengths(tmp_path_factory, rows):
+    folder, case = tmp_path_factory.mktemp("case"), Case(*map(list, zip(*rows, strict=True)))
+    case.write(folder, 2)
+    assert Case.read(folder, case.name) == case
+    inputs, outputs = (np.load(folder / f"{kind}-BS{len(rows)}-BM2.npy") for kind in ("inputId", "outputId"))
+    assert inputs.dtype == outputs.dtype == np.int32
+    assert outputs.shape[2] == max(len(prompt + answer) for prompt, beams in rows for answer in beams)
+    for row, (prompt, beams) in enumerate(rows):
+        assert inputs[row].tolist() == prompt + [2] * (inputs.shape[1] - len(prompt))
+        assert outputs[row, 1].tolist() == prompt + beams[1] + [2] * (outputs.shape[2] - len(prompt + beams[1]))
+
+
+def test_fill_is_no_agreement():
+    assert [first_difference([7, 8, 2], other) for other in ([7, 8, 2], [7, 9], [7, 8, 2, 2])] == [None, 1, 3]
+
+
+def measured(zoo, folder, model, recipe):
+    engine, checkpoint = zoo.build("openvino", model, recipe)
+    tokenizer = Tokenizer.read(engine)
+    for name in ("reference", "scratch"):
+        (folder / name).mkdir()
+    make_reference(zoo.original(model), tokenizer, WINDOWS, ENTRIES, SETTINGS, folder / "reference")
+    with open_engine(engine) as runner:
+        make_goldens(runner, tokenizer, ENTRIES, SETTINGS, folder / "golden")
+    simulation = Simulation(checkpoint=checkpoint, adapters=[], dtype="float32", scratch=folder / "scratch")
+    return measure_quality(
+        lambda: open_engine(engine), folder / "reference", folder / "golden", simulation, "cpu"
+    ).metrics
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_float32_build_writes_the_very_files_of_transformers(zoo, tmp_path, family):
+    quality = measured(zoo, tmp_path, zoo.model(family), recipe_for())
+    ours, theirs = (folder_files(tmp_path / name) for name in ("golden", "reference/golden"))
+    assert len(ours) == 13 and all(path.read_bytes() == theirs[name].read_bytes() for name, path in ours.items())
+    assert Case.read(tmp_path / "golden", "BS3-BM1").prompts == [ENTRIES[row].ids for row in (0, 1, 0)]
+    assert judge(quality, {}, STRICT)["passed"]
+
+
+def test_the_figures_equal_a_direct_computation_and_name_the_first_difference(zoo, tmp_path):
+    model, recipe = zoo.model(), recipe_for("int4")
+    quality, oracle = measured(zoo, tmp_path, model, recipe), zoo.original(model)
+    with open_engine(zoo.build("openvino", model, recipe)[0]) as runner:
+        truth, engine = (np.concatenate([one.score(Prompt(row))[:-1] for row in WINDOWS]) for one in (oracle, runner))
+    assert quality["total"]["kl"] == pytest.approx(kl(truth, engine), rel=1e-3)
+    assert quality["total"]["top1"] == pytest.approx((truth.argmax(-1) == engine.argmax(-1)).mean(), abs=1e-4)
+
+    losses = [oracle.model(input_ids=row, labels=row).loss.item() for row in torch.tensor(WINDOWS)[:, None]]
+    assert quality["total"]["perplexity_original"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
+
+    found = quality["goldens"]["differences"][0]
+    theirs, ours = (Case.read(tmp_path / name, found["case"]) for name in ("reference/golden", "golden"))
+    row, at = found["row"], found["position"]
+    expected, actual = theirs.answers[row][found["beam"]], ours.answers[row][found["beam"]]
+    logits = oracle.score(Prompt(theirs.prompts[row] + expected[:at]))[-1]
+    assert expected[:at] == actual[:at]
+    assert found["margin"] == pytest.approx(logits[expected[at]] - logits[actual[at]], abs=1e-3)
+
+    loose = replace(STRICT, max_total_kl=None, min_total_top1=None, equal_tokens=False)
+    assert judge(quality, {}, loose)["passed"]
+    for change, speed, blame in (
+        ({"max_total_kl": 1e-3}, {}, "quantization"),
+        ({"min_total_top1": 0.999}, {}, "quantization"),
+        ({"equal_tokens": True}, {}, "engine"),
+        ({"min_speedup": 2.0}, {"speedup": 1.9}, "engine"),
+    ):
+        verdict = judge(quality, speed, replace(loose, **change))
+        assert (verdict["passed"], verdict["blame"]) == (False, [blame])
+    assert not judge(quality | {"adapters": {"0": quality | {"engine": {"kl": 0.01}}}}, {}, loose)["passed"]
+
+
+def test_without_a_reference_the_verdict_says_so():
+    verdict = judge({}, {}, STRICT)
+    assert verdict["passed"] and not verdict["fidelity_measured"] and "not measured" in verdict["reasons"][0]
