@@ -37,7 +37,7 @@ def warm_python():
     """The socket of a `warm_python.py` server."""
     with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short
         address = f"{folder}/socket"
-        command = [sys.executable, Path(__file__).with_name("warm_python.py"), "serve", address]
+        command = [sys.executable, Path(__file__).parent / "support/warm_python.py", "serve", address]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
             server.stdout.readline()
             yield address

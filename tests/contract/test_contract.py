@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.checkpoints.simulation import apply_adapter, simulate
 from pipeline.engines import registry
 from pipeline.engines.opening import load_adapters, open_engine
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
@@ -21,13 +20,10 @@ from pipeline.models.features import Feature
 from pipeline.runtime.decoding import log_softmax
 from pipeline.runtime.runner import Prompt, Sampling
 from tests.support import tiny
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support.targets import REAL_TENSORRT_LLM, TARGETS
 from tests.support.zoo import LIMITS, recipe_for
 
-TEXT = Prompt(tiny.token_rows([40], seed=1)[0])
-# Unequal lengths, more than one batch, and a real end token inside a prompt.
-PROMPTS = [Prompt(row) for row in tiny.token_rows([5, 17, 1], seed=2)] + [Prompt([9, tiny.END, 11, 12])]
-GREEDY = Sampling(max_new_tokens=12)
 
 
 @pytest.fixture(params=TARGETS)
@@ -44,27 +40,9 @@ def families(takes):
     return [family for family in tiny.FAMILIES if takes.families is None or family in takes.families]
 
 
-def requirements(target, capability):
+def needs(target, capability):
     if not getattr(target.takes, capability):
         pytest.skip(f"{target.engine} does not declare {capability}")
-
-
-def kl(expected, actual):
-    p, q = log_softmax(expected.astype(np.float64)), log_softmax(actual.astype(np.float64))
-    return float((np.exp(p) * (p - q)).sum(-1).mean())
-
-
-def beams(runner, prompts, sampling):
-    return [completion.beams for completion in runner.generate(prompts, sampling)]
-
-
-def simulated_logits(checkpoint, adapter=None):
-    if CheckpointInfo.read(checkpoint).layout != "huggingface":
-        pytest.skip("this checkpoint layout cannot be simulated")
-    model = simulate(Checkpoint(checkpoint))
-    apply_adapter(model, adapter)
-    with torch.no_grad():
-        return model(input_ids=torch.tensor([TEXT.ids])).logits[0].numpy()
 
 
 def description(zoo, case):
@@ -287,9 +265,8 @@ def test_a_runtime_adapter_over_awq_equals_the_simulation(zoo, target):
     model = zoo.model()
     adapter = zoo.adapter(model)
     folder, checkpoint = target.build(zoo, model, recipe_for("int4_awq"), adapters=(adapter,))
-    (rescaled,) = load_adapters(folder, read_manifest(folder).model, [adapter])
     with open_engine(folder) as runner:
-        assert kl(simulated_logits(checkpoint, rescaled), runner.score(replace(TEXT, adapter=0))) < target.weights_kl
+        assert kl(simulated_logits(checkpoint, [adapter]), runner.score(replace(TEXT, adapter=0))) < target.weights_kl
 
 
 def test_a_merged_adapter_equals_unmerged_peft(zoo, target):

@@ -15,7 +15,7 @@ from pipeline.errors import InputError, UnsupportedError
 from pipeline.limits import Limits
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt
-from tests.contract.test_contract import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support import tiny
 from tests.support.zoo import recipe_for
 

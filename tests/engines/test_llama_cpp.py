@@ -18,7 +18,7 @@ from pipeline.limits import Limits
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt
 from pipeline.text.tokenizer import Tokenizer
-from tests.contract.test_contract import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support import tiny
 from tests.support.targets import TARGETS
 from tests.support.zoo import LIMITS, engine_options, recipe_for, target_for

@@ -86,11 +86,11 @@ class Zoo:
                 windows=tiny.token_rows([32] * 4, seed=7),
                 merged_adapters=merged,
             )
-            job = replace(job, requirements=needs) if needs else job
+            job = replace(job, requirements=requirements) if requirements else job
             own = job.requirements.layout != "huggingface"
             (registry.engine_module(engine, "checkpoint").export_checkpoint if own else export_checkpoint)(job)
 
-        return self._once("checkpoint", (model, recipe, needs and needs.plain(), merged), make)
+        return self._once("checkpoint", (model, recipe, requirements and requirements.plain(), merged), make)
 
     def build(self, engine, model, recipe=None, adapters=(), merged=(), limits=LIMITS, **changes):
         """Returns (engine folder, checkpoint folder). Strict precision unless `dtype` is given."""

@@ -19,7 +19,7 @@ from pipeline.settings import GoldenSettings
 from pipeline.specs import Thresholds
 from pipeline.text.prompts import PromptEntry
 from pipeline.text.tokenizer import Tokenizer
-from tests.contract.test_contract import kl
+from tests.support.comparing import kl
 from tests.support import tiny
 from tests.support.zoo import recipe_for
 

@@ -13,7 +13,7 @@ from pipeline.engines.opening import open_engine
 from pipeline.files import read_json, sha256, write_json
 from pipeline.manifest import read_manifest
 from pipeline.models.decoder import Opaque
-from tests.contract.test_contract import TEXT
+from tests.support.comparing import TEXT
 from tests.support import tiny
 from tests.support.project import ROOT
 

@@ -33,7 +33,7 @@ def _environment():
         (folder / "METADATA").write_text(f"Name: tensorrt_llm\nVersion: {version}\n")
     server = subprocess.Popen(
         [sys.executable, "-m", "tests.support.tensorrt_llm_standin.forkserver", str(root)],
-        cwd=HERE.parent.parent,
+        cwd=HERE.parents[2],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )

@@ -25,55 +25,13 @@ from pipeline.manifest import read_manifest
 from pipeline.quantization.export import QuantizeJob
 from pipeline.runtime.runner import Prompt, Sampling
 from pipeline.text.tokenizer_import import end_ids, import_tokenizer
-from tests.contract.test_contract import GREEDY, PROMPTS, TEXT, beams, kl
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl
 from tests.support import tensorrt_llm_standin as standin
 from tests.support import tiny
+from tests.engines.tensorrt_llm.helpers import BACKENDS, WINDOWS, build, ended, export
 from tests.support.zoo import LIMITS, engine_options, recipe_for
 
-BACKENDS = ["tensorrt", "pytorch"]
-WINDOWS = tiny.token_rows([16] * 3, seed=4)
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers4"
-
-
-@pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    (tmp_path / "artifacts").mkdir()
-    monkeypatch.setenv("DVC_ROOT", str(tmp_path))
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """Call it to move to another stand-in machine."""
-    return lambda **facts: monkeypatch.setenv(COMMAND_VARIABLE, " ".join(standin.command(**facts)))
-
-
-@pytest.fixture
-def calls(tmp_path, machine):
-    """The arguments of every call of one name that reached the stand-in."""
-    machine(record=tmp_path / "calls")
-    return lambda step: [c for c in map(json.loads, (tmp_path / "calls").read_text().splitlines()) if c["step"] == step]
-
-
-def build(zoo, backend, model=None, recipe=None, **more):
-    options = {"backend": backend, "command": standin.command(), "timing_cache": None} | more
-    return zoo.build("tensorrt_llm", model or zoo.model(), recipe, **options)[0]
-
-
-def export(model, output, recipe, trust=False):
-    output.mkdir()
-    settings = {"command": standin.command(), "tensor_parallel": 1, "pipeline_parallel": 1}
-    tokenizer = import_tokenizer(model)
-    job = QuantizeJob(
-        model=model,
-        output=output,
-        recipe=recipe,
-        tokenizer=tokenizer,
-        end_ids=end_ids(model, tokenizer),
-        windows=WINDOWS,
-        requirements=CheckpointRequirements(layout="tensorrt_llm", dtype="float16", settings=settings),
-        trust_remote_code=trust,
-    )
-    export_checkpoint(job)
 
 
 def with_remote_code(model, copy):
@@ -83,11 +41,6 @@ def with_remote_code(model, copy):
     return copy
 
 
-def ended(pid):
-    deadline = time.monotonic() + 20
-    while psutil.pid_exists(pid) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return not psutil.pid_exists(pid)
 
 
 @pytest.mark.parametrize("trust", [False, True])

@@ -56,7 +56,7 @@ def missing(command, **changes):
 def test_a_missing_install_names_the_command_and_the_way_out(command, tmp_path, monkeypatch):
     (tmp_path / "artifacts").mkdir()  # for the log of the failed start
     monkeypatch.setenv("DVC_ROOT", str(tmp_path))
-    said = lacks(command)
+    said = missing(command)
     assert "not installed" in said and "enginesmith tensorrt-llm install" in said and "engine=aoti" in said
 
 
@@ -72,14 +72,14 @@ def test_a_missing_install_names_the_command_and_the_way_out(command, tmp_path, 
     ],
 )
 def test_what_the_machine_lacks_is_named(machine, changes, message):
-    assert message in lacks(standin.command(**machine), **changes)
+    assert message in missing(standin.command(**machine), **changes)
 
 
 def test_the_environment_can_replace_the_command_but_not_the_world_size(monkeypatch):
     monkeypatch.setenv(COMMAND_VARIABLE, " ".join(standin.command()))
-    assert not lacks(["no/such/python"])
+    assert not missing(["no/such/python"])
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
-    assert "started under mpirun" in lacks(["no/such/python"])
+    assert "started under mpirun" in missing(["no/such/python"])
 
 
 def test_versions_and_the_gpu_enter_the_keys_without_an_import(defaults, tmp_path):

@@ -21,8 +21,8 @@ from pipeline.errors import ArtifactError, UnsupportedError
 from pipeline.files import read_json, write_json
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt
-from tests.contract.test_contract import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
-from tests.engines.test_tensorrt_llm import BACKENDS, build, calls, ended, export, machine, workspace  # noqa: F401
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
+from tests.engines.tensorrt_llm.helpers import BACKENDS, build, ended, export
 from tests.support import tensorrt_llm_standin as standin
 from tests.support import tiny
 from tests.support.zoo import LIMITS, recipe_for
