@@ -26,14 +26,45 @@ stages:
     outs:
       - artifacts/adapters
 
+  tokenize:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tokenize
+    deps:
+      - artifacts/specs/tokenize.json
+      - artifacts/model
+      - artifacts/adapters
+    outs:
+      - artifacts/intermediate/calibration.npy
+      - artifacts/intermediate/evaluation.npy
+
+  calibrate:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage calibrate
+    deps:
+      - artifacts/specs/calibrate.json
+      - artifacts/model/weights.json
+      - artifacts/adapters/merged
+      - artifacts/intermediate/calibration.npy
+    outs:
+      - artifacts/intermediate/calibrated
+
   quantize:
     cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage quantize
     deps:
       - artifacts/specs/quantize.json
       - artifacts/model
       - artifacts/adapters/merged
+      - artifacts/intermediate/calibrated
     outs:
       - artifacts/checkpoint
+
+  record:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage record
+    deps:
+      - artifacts/specs/record.json
+      - artifacts/model/weights.json
+      - artifacts/adapters
+      - artifacts/intermediate/evaluation.npy
+    outs:
+      - artifacts/intermediate/recording
 
   reference:
     cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage reference
@@ -41,6 +72,7 @@ stages:
       - artifacts/specs/reference.json
       - artifacts/model
       - artifacts/adapters
+      - artifacts/intermediate/recording
     outs:
       - artifacts/reference
 

@@ -21,10 +21,10 @@ from scratch import Scratch
 
 from pipeline.console import quiet_libraries
 from pipeline.engines.llama_cpp.engine import GgufType
-from pipeline.evaluation.findings import Finding
 from pipeline.evaluation.verdict import finding_limit, judge
 from pipeline.files import read_json
 from pipeline.planning.composition import compose_params, dump_yaml
+from pipeline.results import Finding
 from pipeline.specs import ReportSpec
 from pipeline.workspace import CONF, PARAMS, QUALITY, SPECS, read_spec
 

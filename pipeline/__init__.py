@@ -1,1 +1,3 @@
 """Enginesmith: `make` for LLM inference engines."""
+
+__version__ = "0.2.0"

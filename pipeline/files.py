@@ -66,6 +66,24 @@ def copy_files(source: Path, names: list[str], destination: Path) -> None:
         shutil.copyfile(source / name, destination / name)
 
 
+def link_files(source: Path, destination: Path) -> None:
+    """Give `destination` every file of `source`, with no second copy where the file system has hard links."""
+    for name, path in folder_files(source).items():
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (destination / name).hardlink_to(path.resolve())
+        except OSError:
+            shutil.copyfile(path, destination / name)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it exists."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 @contextmanager
 def staged(destination: Path, scratch: Path) -> Iterator[Path]:
     """Yield the empty folder `scratch`, which replaces `destination` only if the block succeeds."""

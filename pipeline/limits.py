@@ -10,5 +10,3 @@ class Limits(Record):
     max_input_len: int
     max_seq_len: int
     max_beam_width: int
-
-

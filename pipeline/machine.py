@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.errors import UnsupportedError
+from pipeline.records import Record, optional
 
 _VECTOR_FLAGS = re.compile(r"avx2|avx512f|avx512_(vnni|bf16|fp16)|avx_vnni|amx_(bf16|int8)|asimd(dp|hp)|sve2?|i8mm")
 
@@ -19,6 +20,19 @@ class Gpu:
     name: str
     sm: int  # compute capability, as in 90 for 9.0
     memory_mb: int
+
+
+class Hardware(Record):
+    """What computes, as cache keys, manifests and approvals record it."""
+
+    device: str  # `cpu` or `cuda`
+    name: str | None = optional()  # of the GPU, or as `cpu` gives it; None for files that run on any processor
+    sm: str | None = optional()
+
+    @property
+    def extensions(self) -> set[str]:
+        """A processor's architecture and vector extensions."""
+        return set((self.name or "").rpartition("(")[2].rstrip(")").split())
 
 
 @cache
@@ -73,7 +87,7 @@ def gpus() -> tuple[Gpu, ...]:
     found = []
     for handle in handles:
         major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-        memory = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle).total // 10**6
         found.append(Gpu(nvml.nvmlDeviceGetName(handle), major * 10 + minor, memory))
     return tuple(found)
 
@@ -94,8 +108,7 @@ def torch_device(requested: str, key: str) -> str:
     return requested if requested != "auto" else "cuda" if usable else "cpu"
 
 
-def hardware(device: str) -> dict[str, str]:
-    """What a cache key and a manifest record of `cpu` or `cuda`."""
+def hardware(device: str) -> Hardware:
     if device == "cuda":
-        return {"device": "cuda", "name": gpus()[0].name, "sm": str(gpus()[0].sm)}
-    return {"device": "cpu", "name": cpu()}
+        return Hardware(device="cuda", name=gpus()[0].name, sm=str(gpus()[0].sm))
+    return Hardware(device="cpu", name=cpu())

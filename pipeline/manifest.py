@@ -9,6 +9,7 @@ from pipeline.errors import ArtifactError
 from pipeline.files import folder_files, read_json, sha256, write_json
 from pipeline.formats import Quantization
 from pipeline.limits import Limits
+from pipeline.machine import Hardware
 from pipeline.migration import migrate_manifest
 from pipeline.models.decoder import Model
 from pipeline.records import Record
@@ -33,7 +34,7 @@ class Manifest(Record):
     adapters: tuple[Origin, ...]  # run-time adapters in uid order, kept under lora/<uid>/
     merged_adapters: tuple[Origin, ...]
     toolchain: dict[str, str]
-    hardware: dict[str, str]
+    hardware: Hardware
     details: dict[str, Any]  # the engine's own facts: tensor types, precision, what it emulates
     files: dict[str, str]  # name: SHA-256
 

@@ -82,5 +82,3 @@ def _explain(root: type, error: "ValidationError", prefix: str) -> str:
                 wanted = "text: put it in quotes, or YAML reads it as a number or a boolean"
             expected.setdefault(f"{key} is {item['input']!r}, but should be ", []).append(wanted)
     return "\n".join(line + (" or ".join(wanted) + "." if wanted else "") for line, wanted in expected.items())
-
-

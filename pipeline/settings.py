@@ -112,5 +112,3 @@ class Config(Record):
     evaluate: EvaluateSettings
     benchmark: BenchmarkSettings
     gate: GateSettings
-
-

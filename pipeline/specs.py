@@ -1,11 +1,15 @@
 """The spec of each stage: its whole cache key, and its only source of settings."""
 
-from typing import Any
+from collections.abc import Collection
+from dataclasses import field, replace
+from pathlib import Path
+from typing import Any, Self
 
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
 from pipeline.records import Record
 from pipeline.settings import BenchmarkSettings, ConversationSettings, CorpusSettings, GoldenSettings
+from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS
 
 
 class Repository(Record):
@@ -44,10 +48,28 @@ class Thresholds(Record):
     require_approved: bool = False
 
 
+class Original(Record):
+    """How a stage loads the original model."""
+
+    dtype: str
+    device: str
+    trust_remote_code: bool
+
+
 class Spec(Record):
-    code: dict[str, str]  # module: digest
-    libraries: dict[str, str]
-    hardware: dict[str, str]
+    code: dict[str, str] = field(default_factory=dict)  # module: digest
+    libraries: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, str] = field(default_factory=dict)
+    # The specs of earlier stages that this project's dvc.yaml does not have. This stage runs them first.
+    runs: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def only_for(self, paths: Collection[Path]) -> Self:
+        """Without what concerns other outputs of its stage than these."""
+        return self
+
+    def loads(self) -> Original | None:
+        """The original model, if the stage holds it in memory."""
+        return None
 
 
 class DownloadSpec(Spec):
@@ -58,36 +80,70 @@ class AdaptersSpec(Spec):
     merged: tuple[Repository, ...]
     runtime: tuple[Repository, ...]
 
+    def only_for(self, paths: Collection[Path]) -> Self:
+        return self if ADAPTERS in paths else replace(self, runtime=())
+
+
+class TokenizeSpec(Spec):
+    tokenizer: TokenizerSettings
+    calibration: Corpus | None
+    evaluation: Corpus | None
+    adapter_tokenizer: bool  # for the evaluation text
+
+    def only_for(self, paths: Collection[Path]) -> Self:
+        spec = self if CALIBRATION_TOKENS in paths else replace(self, calibration=None)
+        return spec if EVALUATION_TOKENS in paths else replace(spec, evaluation=None, adapter_tokenizer=False)
+
+
+class CalibrateSpec(Spec):
+    recipe: Quantization  # without the head
+    requirements: CheckpointRequirements
+    original: Original
+
+    def loads(self) -> Original | None:
+        return self.original
+
 
 class QuantizeSpec(Spec):
     recipe: Quantization
-    requirements: CheckpointRequirements
-    calib: Corpus | None
-    device: str
     tokenizer: TokenizerSettings
 
 
+class RecordSpec(Spec):
+    original: Original | None  # None: the reference is switched off
+
+    def loads(self) -> Original | None:
+        return self.original
+
+
 class ReferenceWork(Record):
-    dtype: str
-    device: str
+    original: Original
     tokenizer: TokenizerSettings
     adapter_tokenizer: bool
     golden: GoldenSettings
     prompts_sha256: str
-    text: Corpus
 
 
 class ReferenceSpec(Spec):
     work: ReferenceWork | None  # None: switched off
 
+    def loads(self) -> Original | None:
+        return self.work.original if self.work else None
+
 
 class BuildSpec(Spec):
-    engine: dict[str, Any]
+    engine: dict[str, Any]  # without the options for run time
     limits: Limits
     adapter_tokenizer: TokenizerSettings | None
 
 
-class GoldenSpec(Spec):
+class RunningSpec(Spec):
+    """Of a stage that opens the engine."""
+
+    threads: int | None = None  # None: as its manifest says
+
+
+class GoldenSpec(RunningSpec):
     name: str
     golden: GoldenSettings
     prompts_sha256: str
@@ -95,25 +151,27 @@ class GoldenSpec(Spec):
     conversation_sha256: str | None
 
 
-class EvaluateSpec(Spec):
+class EvaluateSpec(RunningSpec):
     model: dict[str, str | None] | str  # its files or its commit: the dvc.yaml of format 1 does not list it as an input
+    original: Original | None  # None: the reference is switched off
     tokenizer: TokenizerSettings
     adapter_tokenizer: bool
-    simulate: bool
-    reads_back: bool  # the engine's own file can be read
-    requantized: bool  # and it holds other weights than the checkpoint
     far_length: int | None  # None: as far as the engine reaches
-    dtype: str
-    device: str
+
+    def loads(self) -> Original | None:
+        return self.original
 
 
-class BenchmarkSpec(Spec):
+class BenchmarkSpec(RunningSpec):
     benchmark: BenchmarkSettings
-    device: str
-    trust_remote_code: bool
+    baseline: Original | None
+    machine: str  # as the report names it
+
+    def loads(self) -> Original | None:
+        return self.baseline
 
 
-class ReportSpec(Spec):
+class ReportSpec(RunningSpec):
     name: str
     thresholds: Thresholds
     approved_folder: str  # where this target's approved goldens are, or would be

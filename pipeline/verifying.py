@@ -20,13 +20,13 @@ def verify_engine(
     tolerance: float = TOLERANCE,
     fill: int | None = None,
     max_new_tokens: int | None = None,
+    threads: int | None = None,
 ) -> Replay:
     """Demands equal tokens if the goldens were made on this platform, or if `exact`."""
     manifest, approval = read_manifest(folder), read_approval(goldens)
     expectations = read_expectations(goldens, manifest.end_ids, fill=fill, max_new_tokens=max_new_tokens)
-    with open_engine(folder) as runner:
-        declared, options = engine(manifest.engine), parse_options(manifest.options)
-        here = declared.hardware(options) | declared.toolchain(options)
+    with open_engine(folder, threads=threads) as runner:
+        here = engine(manifest.engine).platform(parse_options(manifest.options))
         if approval and approval.platform != here:
             there = approval.platform
             keys = [key for key in there | here if there.get(key) != here.get(key)]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound="Spec")
 
 CONF = Path("conf")
+PIPELINE = Path("dvc.yaml")
 PARAMS = Path("params.yaml")
 ARTIFACTS = Path("artifacts")
 SPECS = ARTIFACTS / "specs"
@@ -23,6 +24,13 @@ REVISIONS = SPECS / "revisions.json"
 INPUTS = SPECS / "inputs.lock"
 MODEL = ARTIFACTS / "model"
 ADAPTERS = ARTIFACTS / "adapters"
+WEIGHTS = MODEL / "weights.json"  # changes only when the network does, and not with its tokenizer
+MERGED_ADAPTERS = ADAPTERS / "merged"
+# What lies between two stages only so that each is cached apart.
+CALIBRATION_TOKENS = ARTIFACTS / "intermediate/calibration.npy"
+EVALUATION_TOKENS = ARTIFACTS / "intermediate/evaluation.npy"
+CALIBRATED = ARTIFACTS / "intermediate/calibrated"
+RECORDING = ARTIFACTS / "intermediate/recording"
 CHECKPOINT = ARTIFACTS / "checkpoint"
 REFERENCE = ARTIFACTS / "reference"
 ENGINE = ARTIFACTS / "engine"
@@ -38,34 +46,25 @@ LOGS = ARTIFACTS / "logs"
 WORK = ARTIFACTS / ".work"  # unfinished outputs
 MEMO = Path(".dvc/tmp/enginesmith")
 OUTPUT_MEMO = MEMO / "outputs"
-# What DVC deletes before it runs each stage, as in dvc.yaml.
-OUTPUTS = {
-    "download": (MODEL,),
-    "adapters": (ADAPTERS,),
-    "quantize": (CHECKPOINT,),
-    "reference": (REFERENCE,),
-    "build": (ENGINE,),
-    "golden": (GOLDEN,),
-    "evaluate": (QUALITY, KL_PLOT, LAYER_PLOT),
-    "benchmark": (SPEED,),
-    "report": (REPORT, VERDICT),
-}
-DISPOSABLE = (*(path for paths in OUTPUTS.values() for path in paths), WORK)
-
-
-def shipped_project() -> Path:
-    """The project that `init` copies. A checkout is one itself, and the wheel carries its parts; see pyproject.toml."""
-    package = Path(__file__).parent
-    return package / "template" if (package / "template").is_dir() else package.parent
 
 
 def read_spec(stage: str, kind: type[S]) -> S:
     return kind.parse(read_json(SPECS / f"{stage}.json"))
 
 
+def configured_threads(engine: Path) -> int | None:
+    """`engine.threads`, for the project's own engine. No build depends on it, so its manifest does not have it."""
+    spec = SPECS / "golden.json"
+    return read_json(spec).get("threads") if spec.exists() and engine.resolve() == ENGINE.resolve() else None
+
+
 def adapter_folders(mode: str) -> list[Path]:
     """`mode` is `merged` or `runtime`."""
     return [ADAPTERS / mode / str(uid) for uid in range(read_json(ADAPTERS / mode / "index.json")["count"])]
+
+
+def first_adapter() -> Path:
+    return (adapter_folders("merged") + adapter_folders("runtime"))[0]
 
 
 def golden_folder() -> Path:
@@ -76,6 +75,7 @@ def golden_folder() -> Path:
 @contextmanager
 def output(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `folder` when the block succeeds, so no partial output passes for whole."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
     with staged(folder, WORK / folder.name) as scratch:
         try:
             yield scratch

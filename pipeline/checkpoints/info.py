@@ -15,16 +15,17 @@ HEAD_FILE = "head.safetensors"
 FOLDS_FILE = "folds.safetensors"
 
 
-class CheckpointInfo(Record):
+class StoredWeights(Record):
+    """All that `calibrate` knows. Nothing here depends on the tokenizer, the end tokens or the model's name."""
+
     layout: str  # see `CheckpointRequirements.layout`
     recipe: Quantization
-    origin: Origin
-    merged_adapters: tuple[Origin, ...]
     model: Model
     model_config: dict[str, Any]  # for transformers, whatever the layout
-    end_ids: tuple[int, ...]
-    schemes: dict[str, Scheme] = field(default_factory=dict)  # by module, in our layout; all others are floats
+    # In our layout:
+    schemes: dict[str, Scheme] = field(default_factory=dict)  # by module; all others are floats
     transposed: tuple[str, ...] = ()  # modules whose weight is stored [in, out]
+    ends: tuple[str, str] = ("", "")  # the modules of the embedding and the head
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -32,8 +33,15 @@ class CheckpointInfo(Record):
             return cls.parse(read_json(folder / "checkpoint.json"))
         except ConfigError as error:
             raise ArtifactError(
-                f"{folder} was made by another release of Enginesmith, or is damaged.", "Run `dvc repro -f quantize`."
+                f"{folder} was made by another release of Enginesmith, or is damaged.",
+                "Run `dvc repro --force quantize`.",
             ) from error
 
     def write(self, folder: Path) -> None:
         write_json(folder / "checkpoint.json", self.plain())
+
+
+class CheckpointInfo(StoredWeights):
+    origin: Origin
+    merged_adapters: tuple[Origin, ...]
+    end_ids: tuple[int, ...]

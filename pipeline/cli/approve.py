@@ -5,10 +5,10 @@ import argparse
 from pipeline.console import log
 from pipeline.errors import ArtifactError
 from pipeline.goldens.approval import write_approved
+from pipeline.graph import DISPOSABLE
 from pipeline.planning.overlaps import refuse_destination_in_outputs
 from pipeline.publishing import replacing
 from pipeline.stages.finished import changes_since, finished_build
-from pipeline.workspace import DISPOSABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     build = finished_build()
     # Differing from the goldens that are about to be replaced is the usual reason to approve.
-    failed = [check for check in build.verdict["checks"] if not check["passed"] and check["name"] != "approved"]
+    failed = [check for check in build.verdict.checks if not check.passed and check.name != "approved"]
     if failed and not arguments.force:
-        reasons = "".join(f"\n  - {check['reason']}" for check in failed)
+        reasons = "".join(f"\n  - {check.reason}" for check in failed)
         raise ArtifactError(f"This build failed its verdict:{reasons}", "Mend it, or approve it anyway with --force.")
     folder = build.approved_folder
     refuse_destination_in_outputs(folder, DISPOSABLE)

@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pipeline import machine
     from pipeline.planning.diagnosis import diagnose
 
-    gpus = ", ".join(f"{gpu.name} (SM {gpu.sm}, {gpu.memory_mb >> 10} GiB)" for gpu in machine.gpus()) or "none"
+    gpus = ", ".join(f"{gpu.name} (SM {gpu.sm}, {gpu.memory_mb // 1000} GB)" for gpu in machine.gpus()) or "none"
     unusable = "; torch is a CPU-only build" if machine.gpus() and not machine.torch_has_cuda() else ""
     print(f"CPU: {machine.cpu()}, {machine.cores()} cores\nGPU: {gpus}{unusable}\n")
     findings = diagnose(CONF if CONF.is_dir() else shipped_project() / CONF, PARAMS)

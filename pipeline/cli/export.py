@@ -1,16 +1,19 @@
 """`enginesmith export DIR`: a folder to deploy, which runs and verifies without the project."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+from pipeline.engines.registry import engine, parse_options
 from pipeline.errors import ArtifactError, InputError
-from pipeline.files import read_json
+from pipeline.graph import DISPOSABLE
 from pipeline.manifest import MANIFEST
 from pipeline.planning.overlaps import refuse_destination_in_outputs
 from pipeline.publishing import filling
 from pipeline.reporting.release import Release, commands, write_release
+from pipeline.results import Quality, Speed
 from pipeline.stages.finished import Build, changes_since, finished_build
-from pipeline.workspace import DISPOSABLE, ENGINE, QUALITY, REPORT, SPECS, SPEED
+from pipeline.workspace import ENGINE, QUALITY, REPORT, SPECS, SPEED
 
 _SHOWN = 6
 
@@ -31,7 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
         golden=build.golden,
         approval=build.approval,
         report=REPORT,
-        metrics={"quality": read_json(QUALITY), "speed": read_json(SPEED), "verdict": build.verdict},
+        quality=Quality.read(QUALITY),
+        speed=Speed.read(SPEED),
+        verdict=build.verdict,
     )
     occupied = InputError(f"{folder} exists and is not an empty folder.", "Name another, or remove it.")
     with filling(folder, lambda _: occupied, last=MANIFEST) as scratch:
@@ -40,7 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         finally:
             build.confirm()
     print(f"Exported to {folder}. In that folder:")
-    for command in ("enginesmith verify --engine_dir .", *commands(build.manifest)):
+    setup = engine(build.manifest.engine).shell_setup(parse_options(build.manifest.options))
+    for command in (*setup, "enginesmith verify --engine_dir .", *commands(build.manifest)):
         print(f"  {command}")
 
 
@@ -51,12 +57,12 @@ def _check_fit_to_ship(build: Build, *, force: bool) -> None:
             f"This build is older than its inputs:{_listed(changes[:_SHOWN] + more)}",
             "Run `dvc repro` and export again. To ship this build as it is, undo those changes.",
         )
-    if not build.verdict["passed"] and not force:
+    if not build.verdict.passed and not force:
         raise ArtifactError(
-            f"This build failed its verdict:{_listed(build.verdict['reasons'])}",
+            f"This build failed its verdict:{_listed(build.verdict.reasons)}",
             "Mend it, or approve its answers, and then run `dvc repro`. Or export it anyway with --force.",
         )
 
 
-def _listed(lines: list[str]) -> str:
+def _listed(lines: Sequence[str]) -> str:
     return "".join(f"\n  - {line}" for line in lines)

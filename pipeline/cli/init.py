@@ -10,23 +10,12 @@ from pathlib import Path
 
 from pipeline.errors import InputError
 from pipeline.experiments.git import git, identity
-from pipeline.files import copy_files, folder_files, write_text
+from pipeline.files import write_text
 from pipeline.planning.composition import compose_params, dump_yaml
+from pipeline.projects.template import template
 from pipeline.publishing import filling
-from pipeline.workspace import CONF, PARAMS, shipped_project
+from pipeline.workspace import CONF, PARAMS, PIPELINE
 
-# The wheel carries the same list; see pyproject.toml.
-TEMPLATE = (
-    "conf",
-    "dvc.yaml",
-    ".dvc/config",
-    ".dvc/.gitignore",
-    ".dvcignore",
-    ".gitignore",
-    "artifacts/.gitignore",
-    "artifacts/README.md",
-    "requirements-tensorrt-llm.txt",
-)
 _MAY_EXIST = {".git", ".venv"}
 
 
@@ -37,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = arguments.folder
     git(Path.cwd(), "--version")
-    names = _template_files()
+    files = template()
+    names = [*files, str(PARAMS)]
+    new_repository = not _in_repository(folder)
 
     def occupied(name: str) -> InputError:
         problem = f"{folder} is not empty: it has {name}." if folder.is_dir() else f"{folder} is not a folder."
@@ -47,35 +38,44 @@ def run(arguments: argparse.Namespace) -> None:
         if not new_repository:
             _commit(folder, names)
 
-    with filling(folder, occupied, beside=_MAY_EXIST, last="dvc.yaml", then=commit_in_place) as scratch:
-        copy_files(shipped_project(), names, scratch)
+    with filling(folder, occupied, beside=_MAY_EXIST, last=str(PIPELINE), then=commit_in_place) as scratch:
+        for name, content in files.items():
+            write_text(scratch / name, content)
         write_text(scratch / PARAMS, dump_yaml(compose_params(scratch / CONF, [])[0]))
         if not os.path.lexists(folder / ".venv"):
             _write_launchers(scratch / ".venv/bin")
-        new_repository = not (folder / ".git").exists()
         if new_repository:
+            git(scratch, "init", "--quiet")
             _commit(scratch, names)
-    dvc = "dvc" if shutil.which("dvc") else ".venv/bin/dvc"
+    # A DVC from another environment could not find the presets.
+    dvc = "dvc" if shutil.which("dvc") == str(Path(sys.executable).with_name("dvc")) else ".venv/bin/dvc"
     print(f"Made a project in {folder}. Choose a model in {CONF}/config.yaml, or build the default:")
     print(f"  cd {shlex.quote(str(folder))}\n  {dvc} repro")
 
 
-def _template_files() -> list[str]:
-    source = shipped_project()
-    names = []
-    for part in TEMPLATE:
-        names += [f"{part}/{name}" for name in folder_files(source / part)] if (source / part).is_dir() else [part]
-    return names
+def _in_repository(folder: Path) -> bool:
+    """Whether a Git repository has this folder, which may not exist yet. One that ignores it does not count."""
+    if (folder / ".git").exists():
+        return True
+    nearest = next(place for place in (folder.resolve(), *folder.resolve().parents) if place.is_dir())
+    try:
+        git(nearest, "rev-parse", "--show-toplevel")
+    except InputError:
+        return False
+    with suppress(InputError):
+        git(nearest, "check-ignore", str(folder.resolve() / PIPELINE))
+        return False
+    return True
 
 
-def _commit(folder: Path, names: list[str]) -> None:
-    paths = [*names, str(PARAMS)]
-    git(folder, "init", "--quiet")
+def _commit(folder: Path, paths: list[str]) -> None:
+    """Only these paths: whatever else is staged stays so."""
     try:
         git(folder, "add", "--force", "--", *paths)
         # An `init` that was killed may have got as far as the commit.
-        if git(folder, "diff", "--cached", "--name-only"):
-            git(folder, "commit", "--quiet", "--message", "Start an Enginesmith project", environment=identity(folder))
+        if git(folder, "diff", "--cached", "--name-only", "--", *paths):
+            message = "Start an Enginesmith project"
+            git(folder, "commit", "--quiet", "--message", message, "--", *paths, environment=identity(folder))
     except BaseException:
         with suppress(InputError):
             git(folder, "reset", "--quiet", "--", *paths)

@@ -8,12 +8,15 @@ import os
 import sys
 from collections.abc import Sequence
 
+from pipeline import __version__
 from pipeline.console import quiet_libraries, show_log
 from pipeline.errors import EnginesmithError
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments) -> int | None`.
 COMMANDS = {
     "init": "make a new project",
+    "upgrade": "give an older project today's stages and presets",
+    "presets": "list the models, formats, engines and recipes that have a preset",
     "doctor": "show what this machine can build, and how to mend each lack",
     "generate": "run an engine, or the original model, on prompts",
     "chat": "hold an endless conversation with an engine",
@@ -36,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="enginesmith", description="make for LLM inference engines. Build with `dvc repro`, then use these."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         subparser = commands.add_parser(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.workspace import ENGINE
+from pipeline.workspace import ENGINE, configured_threads
 
 if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner, Sampling
@@ -52,6 +52,7 @@ def add_running_arguments(parser: argparse.ArgumentParser, *, new_tokens: int) -
     flag(what, "prompt_template", help="vicuna, chatml, chatglm2, chatglm3, a text around {input_text}, or Jinja")
     flag(what, "lora_dir", type=Path, nargs="+", default=[], help="PEFT adapters, in place of the engine's own")
     flag(what, "lora_task_uids", type=int, nargs="+", help="the adapter for each prompt; -1 is the base model")
+    flag(what, "threads", type=number(int, 1), help="for an engine on a CPU (default: its engine.threads)")
     flag(what, "max_input_length", type=number(int, 1), help="keep only the last so many tokens of a longer prompt")
 
     decoding = parser.add_argument_group("decoding")
@@ -95,7 +96,10 @@ def _load_original(arguments: argparse.Namespace) -> Loaded:
     from pipeline.runtime.original import OriginalRunner
     from pipeline.text.tokenizer_import import end_ids, import_tokenizer
 
-    folder, dtype = arguments.model_dir, _DTYPES.get(arguments.data_type, arguments.data_type or "float32")
+    if arguments.threads:
+        raise InputError("--threads is for an engine.", "For --model_dir, set OMP_NUM_THREADS.")
+    folder = arguments.model_dir
+    dtype = _DTYPES.get(arguments.data_type, arguments.data_type or "float32")
     model = attach_adapters(load_model(folder, dtype, torch_device("auto", "device")), arguments.lora_dir)
     tokenizer = import_tokenizer(arguments.tokenizer_dir or folder, vocab_file=arguments.vocab_file)
     runner = OriginalRunner(model, end_ids(folder, tokenizer))
@@ -118,7 +122,9 @@ def _load_engine(arguments: argparse.Namespace) -> Loaded:
     else:
         tokenizer = Tokenizer.read(folder)
     tokenizer = tokenizer.with_template(arguments.prompt_template)
-    runner = open_engine(folder, arguments.lora_dir, verify=False)
+    runner = open_engine(
+        folder, arguments.lora_dir, verify=False, threads=arguments.threads or configured_threads(folder)
+    )
     return Loaded(runner, tokenizer, manifest.model.hidden)
 
 
@@ -171,17 +177,23 @@ class Printer:
     """Prints an answer as it grows, every `interval` tokens, and never part of a character."""
 
     def __init__(self, tokenizer: "Tokenizer", interval: int) -> None:
-        self._tokenizer, self._interval = tokenizer, interval
-        self._shown, self._count = 0, 0
+        from tokenizers.decoders import DecodeStream
+
+        self._tokenizer = tokenizer
+        self._interval = interval
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._tokens = 0
+        self._characters = 0
 
     def update(self, tokens: list[int]) -> None:
-        if len(tokens) >= self._count + self._interval:
-            self._count = len(tokens)
-            self._show(self._tokenizer.decode(tokens).rstrip("\ufffd"))
+        if len(tokens) >= self._tokens + self._interval:
+            self._show(self._stream.step(self._tokenizer.backend, tokens[self._tokens :]) or "")
+            self._tokens = len(tokens)
 
     def finish(self, tokens: list[int]) -> None:
-        self._show(self._tokenizer.decode(tokens))
+        """The rest, with any part of a character that the stream has held back."""
+        self._show(self._tokenizer.decode(tokens)[self._characters :])
 
     def _show(self, text: str) -> None:
-        print(text[self._shown :], end="", flush=True)
-        self._shown = max(self._shown, len(text))
+        print(text, end="", flush=True)
+        self._characters += len(text)

@@ -7,18 +7,19 @@ from pathlib import Path
 from pipeline.console import log
 from pipeline.errors import ArtifactError, InputError
 from pipeline.experiments.lockfile import LOCK, read_workspace, unfinished_stage
-from pipeline.files import read_json, write_text
+from pipeline.files import write_text
 from pipeline.goldens.approval import GOLDENS
 from pipeline.goldens.replay import TOLERANCE
 from pipeline.manifest import read_manifest
 from pipeline.publishing import finish_replacing
 from pipeline.reporting.checksums import EXPORTED_VERDICT, check_checksums, is_export
 from pipeline.reporting.differences import describe, junit, rule
+from pipeline.results import Verdict
 from pipeline.specs import ReportSpec
 from pipeline.stages.finished import checked_outputs
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.verifying import verify_engine
-from pipeline.workspace import ENGINE, SPECS, read_spec
+from pipeline.workspace import ENGINE, SPECS, configured_threads, read_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     manifest = read_manifest(folder)
     if is_export(folder):
         check_checksums(folder, manifest)
-        if not read_json(folder / EXPORTED_VERDICT)["passed"]:
+        if not Verdict.read(folder / EXPORTED_VERDICT).passed:
             log.warning("This build failed its verdict, and was exported with --force.")
     goldens = arguments.goldens or _default_goldens(folder)
     replay = verify_engine(
@@ -63,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         tolerance=arguments.tolerance,
         fill=arguments.pad_id,
         max_new_tokens=arguments.max_new_tokens,
+        threads=configured_threads(folder),
     )
     tokenizer = Tokenizer.read(folder)
     print(rule(replay))

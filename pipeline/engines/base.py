@@ -1,21 +1,35 @@
-"""What an engine declares about itself. `configure` reads this, so nothing here imports an engine's library."""
+"""What an engine declares about itself, and what it does.
+
+`configure` reads the declarations on every run, so an engine imports its library only inside the methods of `WORK`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic
 
 from pipeline import machine
-from pipeline.engines.options import EngineOptions
-from pipeline.errors import UnsupportedError
+from pipeline.engines.options import Options
+from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.formats import PRESETS, CheckpointRequirements, Format, Quantization, Scheme
 from pipeline.limits import Limits
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
 from pipeline.settings import Config
 
-Options = TypeVar("Options", bound=EngineOptions)
+if TYPE_CHECKING:
+    from pipeline.checkpoints.requantized import Requantized
+    from pipeline.engines.jobs import BuildJob, OpenJob
+    from pipeline.manifest import Manifest
+    from pipeline.quantization.export import CalibrateJob
+    from pipeline.runtime.runner import Runner
+    from pipeline.text.embedded import EmbeddedText
+
 STRICT_KL = 1e-4
+# A stage's cache key covers what these methods import only if the stage calls them.
+WORK = ("calibrate", "build", "open", "requantized", "embedded_text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +65,15 @@ class Missing:
     remedy: str
 
 
+@dataclass(frozen=True)
+class OwnFormat:
+    """A format that an engine rounds to by itself, and the gate's defaults for it, as in `Preset`."""
+
+    name: str
+    max_kl: float
+    min_top1: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target(Generic[Options]):
     """All that is known before any weights move."""
@@ -64,7 +87,7 @@ class Target(Generic[Options]):
 
 
 class Engine(ABC, Generic[Options]):
-    """An engine's `options.py` holds one of these as `ENGINE`."""
+    """An engine's `engine.py` holds one of these as `ENGINE`."""
 
     name: str
     title: str
@@ -86,11 +109,12 @@ class Engine(ABC, Generic[Options]):
 
         Planning asks the other engines too, and adds those that agree to the remedy. So name none of them here.
         """
-        if capabilities.families is not None and model.family not in capabilities.families:
+        families = capabilities.families
+        if families is not None and model.family not in families:
             raise UnsupportedError(
-                f"engine={self.name} does not take the {model.family} family; it takes {', '.join(capabilities.families)}."
+                f"engine={self.name} does not take the {model.family} family; it takes {', '.join(families)}."
             )
-        missing = model.features - (capabilities.features if capabilities.families is None else capabilities.families[model.family])
+        missing = model.features - (capabilities.features if families is None else families[model.family])
         if Feature.OPAQUE in missing:
             raise UnsupportedError(f"engine={self.name} does not take the {model.family} family: it is not described.")
         for feature in Feature:
@@ -103,6 +127,12 @@ class Engine(ABC, Generic[Options]):
 
     def check(self, target: Target[Options]) -> None:
         """Raise an EnginesmithError for settings that the capabilities allow but this engine cannot build."""
+
+    def check_threads(self, options: Options) -> None:
+        if options.threads != "auto" and self.device(options) != "cpu":
+            raise ConfigError(
+                f"engine.threads is {options.threads}, but this engine computes on a GPU.", "Set it to auto."
+            )
 
     def requirements(self, target: Target[Options]) -> CheckpointRequirements:
         return CheckpointRequirements()
@@ -119,28 +149,59 @@ class Engine(ABC, Generic[Options]):
         """Versions for the cache keys and the manifest. Called on every run, so it must be quick."""
         return machine.versions(*self.libraries)
 
-    def hardware(self, options: Options) -> dict[str, str]:
+    def hardware(self, options: Options) -> machine.Hardware:
         return machine.hardware(self.device(options))
+
+    def platform(self, options: Options) -> dict[str, str]:
+        """All that decides whether two runs of one engine folder give the very same tokens."""
+        return self.hardware(options).plain() | self.toolchain(options)
 
     def portable(self, options: Options) -> bool:
         """Whether the files that it builds are the same on all hardware."""
         return self.device(options) == "cpu"
 
-    def quantizes_itself(self, options: Options) -> str | None:
-        """If it rounds the weights in its own way, the name of that format."""
+    def own_format(self, options: Mapping[str, Any]) -> OwnFormat | None:
+        """If it rounds the weights in its own way. `options` may be those of an approval, as below."""
         return None
 
     def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
         """A word for each choice of precision that is not the default, besides `engine.dtype` and its own format.
 
         Builds whose words differ never share approved goldens. The arguments may come from an approval of any earlier
-        release, so a key can be absent. `platform` joins `hardware` and `toolchain`.
+        release, so a key can be absent.
         """
         return []
 
     @abstractmethod
     def max_engine_kl(self, target: Target[Options]) -> float:
         """The gate's default for `engine.kl`: a few times what a sound build measures."""
+
+    def commands(self, manifest: "Manifest") -> list[list[str]]:
+        """To run in an exported folder. The first serves it."""
+        return [["enginesmith", "chat", "--engine_dir", "."]]
+
+    def shell_setup(self, options: Options) -> list[str]:
+        """Lines that a shell outside the project needs before `verify` and the `commands`."""
+        return []
+
+    def calibrate(self, job: "CalibrateJob") -> None:
+        """Write a checkpoint in its own layout. Only for an engine whose `requirements` name one."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def build(self, job: "BuildJob[Options]") -> dict[str, Any]:
+        """Write its files into `job.output`, and return `Manifest.details`."""
+
+    @abstractmethod
+    def open(self, job: "OpenJob[Options]") -> "Runner": ...
+
+    def requantized(self, checkpoint: Path, folder: Path) -> "Requantized":
+        """Read the weights back from its files. Only for an engine that has an `own_format`."""
+        raise NotImplementedError
+
+    def embedded_text(self, folder: Path) -> "AbstractContextManager[EmbeddedText | None] | None":
+        """For an engine whose file holds a tokenizer for other programs. It yields None if this file has none."""
+        return None
 
     def _check_window_is_idle(self, window: int | None, limits: Limits) -> None:
         """A window that no sequence outgrows changes nothing. The last token of one is never fed to the model."""

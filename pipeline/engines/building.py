@@ -1,34 +1,20 @@
 """Makes an engine folder: the engine's own files, the tokenizer, the adapters and the manifest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic
 
 from pipeline.checkpoints.info import FOLDS_FILE, CheckpointInfo
-from pipeline.engines.base import Options
-from pipeline.engines.opening import LORA, open_engine
+from pipeline.engines.jobs import LORA, BuildJob
+from pipeline.engines.opening import open_engine
 from pipeline.engines.options import EngineOptions
-from pipeline.engines.registry import engine, engine_module
+from pipeline.engines.registry import engine
 from pipeline.files import copy_files
 from pipeline.limits import Limits
+from pipeline.machine import Hardware
 from pipeline.manifest import Manifest, hash_files
 from pipeline.runtime.runner import BASE, Prompt, Sampling
 from pipeline.sources.repository import local_weight_files, read_origin
 from pipeline.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True, kw_only=True)
-class BuildJob(Generic[Options]):
-    """The argument of an engine's `build.build`, which writes into `output` and returns `Manifest.details`."""
-
-    checkpoint: Path  # read-only
-    info: CheckpointInfo
-    options: Options
-    limits: Limits
-    tokenizer: Tokenizer
-    adapters: tuple[Path, ...]  # run-time adapters, already copied into `output`; see `opening.load_adapters`
-    output: Path
 
 
 def build_engine(
@@ -40,7 +26,8 @@ def build_engine(
     tokenizer: Tokenizer | None = None,
 ) -> Manifest:
     """Build into the folder `output`, then open the result and run it once. `tokenizer` replaces the checkpoint's."""
-    info, declared = CheckpointInfo.read(checkpoint), engine(options.name)
+    info = CheckpointInfo.read(checkpoint)
+    declared = engine(options.name)
     tokenizer = tokenizer or Tokenizer.read(checkpoint)
     tokenizer.write(output)
     copies = tuple(output / LORA / str(uid) for uid in range(len(adapters)))
@@ -57,7 +44,7 @@ def build_engine(
         adapters=copies,
         output=output,
     )
-    details = engine_module(options.name, "build").build(job)
+    details = declared.build(job)
     manifest = Manifest(
         engine=options.name,
         options=options.plain(),
@@ -71,7 +58,7 @@ def build_engine(
         adapters=tuple(read_origin(folder) for folder in adapters),
         merged_adapters=info.merged_adapters,
         toolchain=declared.toolchain(options),
-        hardware={"device": "cpu"} if declared.portable(options) else declared.hardware(options),
+        hardware=Hardware(device="cpu") if declared.portable(options) else declared.hardware(options),
         details=details,
         files=hash_files(output),
     )

@@ -1,6 +1,6 @@
 """The settings under `engine` that every engine has."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from annotated_types import Ge
 
@@ -24,3 +24,4 @@ class EngineOptions(Record):
         return self.dtype == "float32"
 
 
+Options = TypeVar("Options", bound=EngineOptions)

@@ -19,7 +19,9 @@ _ROWS = {
 
 def support_table() -> str:
     declared = [engine(name).capabilities for name in ENGINES]
-    settings = [["Families", *(", ".join(capabilities.families or ["any, by its features"]) for capabilities in declared)]]
+    settings = [
+        ["Families", *(", ".join(capabilities.families or ["any, by its features"]) for capabilities in declared)]
+    ]
     settings += [[label, *(_cell(capabilities, field) for capabilities in declared)] for label, field in _ROWS.items()]
     features = [[feature.value, *(_builds(capabilities, feature) for capabilities in declared)] for feature in Feature]
     return f"{_table('', settings)}\n\n{_table('A model with', features)}"

@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from pipeline.evaluation.findings import NotRun, Result, faults, worst
+from pipeline.evaluation.findings import Result, faults, worst
 from pipeline.evaluation.generation import Bench
 from pipeline.goldens.choices import chosen, ending_fault, log_probs
+from pipeline.results import NotRun
 from pipeline.runtime.runner import BASE, Completion, Prompt, Sampling
 
 _WIDTH = 3  # the narrowest search in which two beams can share a parent while a third has its own

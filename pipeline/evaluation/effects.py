@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from pipeline.evaluation.fidelity import Recorded
-from pipeline.evaluation.findings import Finding, NotRun, Result
+from pipeline.evaluation.findings import Result
 from pipeline.evaluation.reference import states_file
+from pipeline.results import Finding, NotRun
 from pipeline.runtime.runner import BASE, Prompt, Runner
 
 _POSITIONS = 256

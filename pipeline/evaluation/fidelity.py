@@ -11,10 +11,12 @@ import torch
 from pipeline.console import track
 from pipeline.evaluation.recording import Head
 from pipeline.evaluation.reference import states_file
+from pipeline.results import Distance, Loss, TotalDistance
 from pipeline.runtime.runner import Prompt, Runner, decoded_tail
 
 PAIRS = {"total": ("original", "engine"), "quantization": ("original", "simulated"), "engine": ("simulated", "engine")}
 _CHUNK = 128  # positions whose logits are held at once
+_LARGEST_NLL = 80  # keeps the perplexity of a broken engine finite
 _BLOCK = 32  # neighbouring tokens are correlated, so the interval is over the means of blocks of them
 
 
@@ -50,18 +52,31 @@ class Scores:
 
         return cls(field("kl"), field("agree"), field("nll"), errors)
 
-    def summary(self) -> dict[str, Any]:
-        found = {pair: {"kl": kl.mean(), "top1": self.agree[pair].mean()} for pair, kl in self.kl.items()}
-        total = self.kl["total"]
-        blocks = [block.mean() for block in np.array_split(total, max(2, len(total) // _BLOCK)) if len(block)]
-        reach = 1.96 * np.std(blocks, ddof=1) / np.sqrt(len(blocks)) if len(blocks) > 1 else 0.0
-        found["total"] |= {
-            "kl_low": max(total.mean() - reach, 0),
-            "kl_high": total.mean() + reach,
-            "kl_p99": np.quantile(total, 0.99),
-            **{f"perplexity_{name}": np.exp(min(self.nll[name].mean(), 80)) for name in ("original", "engine")},
+    def loss(self) -> Loss:
+        distances = {
+            pair: Distance(kl=_rounded(kl.mean()), top1=_rounded(self.agree[pair].mean()))
+            for pair, kl in self.kl.items()
         }
-        return {pair: {key: float(f"{value:.5g}") for key, value in values.items()} for pair, values in found.items()}
+        kl = self.kl["total"]
+        blocks = [block.mean() for block in np.array_split(kl, max(2, len(kl) // _BLOCK)) if len(block)]
+        reach = 1.96 * np.std(blocks, ddof=1) / np.sqrt(len(blocks)) if len(blocks) > 1 else 0.0
+        total = TotalDistance(
+            kl=distances["total"].kl,
+            top1=distances["total"].top1,
+            kl_low=_rounded(max(kl.mean() - reach, 0)),
+            kl_high=_rounded(kl.mean() + reach),
+            kl_p99=_rounded(np.quantile(kl, 0.99)),
+            perplexity_original=self._perplexity("original"),
+            perplexity_engine=self._perplexity("engine"),
+        )
+        return Loss(total=total, quantization=distances.get("quantization"), engine=distances.get("engine"))
+
+    def _perplexity(self, model: str) -> float:
+        return _rounded(np.exp(min(self.nll[model].mean(), _LARGEST_NLL)))
+
+
+def _rounded(value: Any) -> float:
+    return float(f"{value:.5g}")
 
 
 @torch.no_grad()

@@ -1,33 +1,6 @@
-"""What a check measured. `evaluate` records findings, and `report` holds them to the limits of the day."""
+"""Makes the findings of a check."""
 
-from typing import Literal
-
-from pipeline.records import Record
-
-Blame = Literal["quantization", "engine"]
-# What a finding's value is. `verdict.py` has the limit of each.
-Measure = Literal[
-    "faults",  # how many things are plainly wrong
-    "share",  # an error, as a share of what is allowed
-    "short_kl",  # from what the engine should give: the worst mean over a few positions in a row, in nats
-    "long_kl",  # the same, over a few hundred positions
-    "total_kl",  # likewise, but from the original model
-    "logits",  # the worst difference of scores
-]
-
-
-class Finding(Record):
-    name: str  # the kind of check, a dot, and the check
-    measure: Measure
-    value: float
-    detail: str  # what was compared and, for the worst value, where
-    blame: Blame | None = "engine"  # if it fails
-
-
-class NotRun(Record):
-    name: str
-    reason: str
-
+from pipeline.results import Blame, Finding, Measure, NotRun
 
 Result = Finding | NotRun
 

@@ -5,16 +5,16 @@ The original, the simulation and the engine are opened one after another, so tha
 
 import gc
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.checkpoints.allowances import Allowance
 from pipeline.checkpoints.reader import Checkpoint
+from pipeline.checkpoints.requantized import Requantized
 from pipeline.checkpoints.simulation import attach_simulated_adapters, simulate
 from pipeline.console import working
 from pipeline.errors import EnginesmithError, UnsupportedError
@@ -23,12 +23,13 @@ from pipeline.evaluation.answers import check_answers
 from pipeline.evaluation.beams import check_beams
 from pipeline.evaluation.effects import check_effect
 from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
-from pipeline.evaluation.findings import Finding, NotRun, Result, faults
+from pipeline.evaluation.findings import Result, faults
 from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.goldens.arrays import Batch
 from pipeline.models.loading import attach_adapters
+from pipeline.results import Finding, NotRun, Positions, Quality
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt, Runner
 from pipeline.text.tokenizer import Tokenizer
@@ -51,8 +52,7 @@ class Fidelity:
     reference: Path
     load_original: Callable[[str, str], Any]  # by type and device, with the merged adapters in it
     checkpoint: Checkpoint | None  # None: it cannot be read
-    # For an engine that rounds for itself: the weights in its own file, and what each module's type allows.
-    requantized: tuple[Checkpoint, Mapping[str, Allowance]] | None = None
+    requantized: Requantized | None = None  # for an engine that rounds for itself
     adapters: Sequence[Path] = ()  # for run time
     far_length: int = 0
     dtype: str = "float32"
@@ -61,41 +61,45 @@ class Fidelity:
 
 
 @dataclass
-class Quality:
-    metrics: dict[str, Any] = field(default_factory=dict)
+class Measurements:
+    figures: Quality = field(default_factory=Quality)  # without the results of the checks
     results: list[Result] = field(default_factory=list)
     end_ids: tuple[int, ...] = ()  # as the open engine has them
     kl_plot: list[dict[str, Any]] = field(default_factory=list)
     layer_plot: list[dict[str, Any]] = field(default_factory=list)
 
-    def plain(self) -> dict[str, Any]:
-        return self.metrics | {
-            "findings": [result.plain() for result in self.results if isinstance(result, Finding)],
-            "not_run": [result.plain() for result in self.results if isinstance(result, NotRun)],
-        }
+    def note(self, **figures: Any) -> None:
+        self.figures = replace(self.figures, **figures)
+
+    def quality(self) -> Quality:
+        return replace(
+            self.figures,
+            findings=tuple(result for result in self.results if isinstance(result, Finding)),
+            not_run=tuple(result for result in self.results if isinstance(result, NotRun)),
+        )
 
 
 def measure_quality(
     open_runner: Callable[[], Runner], tokenizer: Tokenizer, goldens: list[Batch], fidelity: Fidelity | None
-) -> Quality:
+) -> Measurements:
     """Without `fidelity` the engine is held to itself alone."""
-    quality = Quality()
-    comparison = _Comparison(fidelity, tokenizer, goldens, quality) if fidelity else None
+    measured = Measurements()
+    comparison = _Comparison(fidelity, tokenizer, goldens, measured) if fidelity else None
     if comparison:
         comparison.record()
     with open_runner() as runner:
-        quality.end_ids = runner.end_ids
+        measured.end_ids = runner.end_ids
         ids = tokenizer.encode(generation.TEXT, special_tokens=False)
         bench = generation.Bench(runner, tokenizer.prefix, [token % runner.vocab_size for token in ids])
-        quality.results += _guarded("generation.state", partial(generation.note_fresh_state, bench))
+        measured.results += _guarded("generation.state", partial(generation.note_fresh_state, bench))
         if comparison:
             with working("Scoring the engine"):
                 comparison.score(runner)
         with working("Checking generation"):
-            quality.results += _guarded("goldens.tokens", partial(check_answers, bench, goldens))
+            measured.results += _guarded("goldens.tokens", partial(check_answers, bench, goldens))
             for name, probe in PROBES.items():
-                quality.results += _guarded(name, partial(probe, bench))
-    return quality
+                measured.results += _guarded(name, partial(probe, bench))
+    return measured
 
 
 def _guarded(name: str, check: Callable[[], Iterable[Result]]) -> Iterator[Result]:
@@ -113,10 +117,10 @@ def _guarded(name: str, check: Callable[[], Iterable[Result]]) -> Iterator[Resul
 
 
 class _Comparison:
-    def __init__(self, fidelity: Fidelity, tokenizer: Tokenizer, goldens: list[Batch], quality: Quality) -> None:
+    def __init__(self, fidelity: Fidelity, tokenizer: Tokenizer, goldens: list[Batch], measured: Measurements) -> None:
         self.given = fidelity
         self.goldens = goldens
-        self.quality = quality
+        self.measured = measured
         self.windows = np.load(fidelity.reference / WINDOWS)
         self.far = stretches.far_window(self.windows, tokenizer.prefix, fidelity.far_length)
         self.uids = range(BASE, len(fidelity.adapters))
@@ -124,16 +128,17 @@ class _Comparison:
         self.far_models: list[str] = []
 
     def record(self) -> None:
-        given, checkpoint, results = self.given, self.given.checkpoint, self.quality.results
+        given = self.given
+        checkpoint = given.checkpoint
         given.scratch.mkdir(parents=True, exist_ok=True)
         if checkpoint is None:
-            results += [NotRun(name=name, reason=_NO_SIMULATION) for name in ("weights", "engine")]
+            self.measured.results += [NotRun(name=name, reason=_NO_SIMULATION) for name in ("weights", "engine")]
         else:
             with working("Checking the weights"):
                 self._check_weights(checkpoint)
             gc.collect()
             with working("Simulating the checkpoint"):
-                self._record_simulation(given.requantized[0] if given.requantized else checkpoint)
+                self._record_simulation(given.requantized.weights if given.requantized else checkpoint)
             gc.collect()
         # With sound weights and the same config, only rounded activations can cost more far out than near.
         if self.far and (checkpoint is None or checkpoint.info.recipe.rounds_activations):
@@ -145,16 +150,16 @@ class _Comparison:
 
     def _check_weights(self, checkpoint: Checkpoint) -> None:
         original = self.given.load_original("auto", "cpu")
-        self.quality.results.append(weights.check_config(checkpoint, original))
-        self.quality.results.append(weights.check_checkpoint(checkpoint, original))
+        self.measured.results.append(weights.check_config(checkpoint, original))
+        self.measured.results.append(weights.check_checkpoint(checkpoint, original))
         if self.given.requantized:
-            own, allowances = self.given.requantized
-            self.quality.results.append(weights.check_requantized(own, checkpoint, allowances))
+            own = self.given.requantized
+            self.measured.results.append(weights.check_requantized(own.weights, checkpoint, own.allowances))
 
     def _record_simulation(self, checkpoint: Checkpoint) -> None:
         given = self.given
         model = simulate(checkpoint, given.dtype, given.device)
-        self.quality.layer_plot = layer_losses(model, checkpoint, self.windows[0].tolist())
+        self.measured.layer_plot = layer_losses(model, checkpoint, self.windows[0].tolist())
         Head.of(model).write(given.scratch)
         simulated = OriginalRunner(attach_simulated_adapters(model, checkpoint, given.adapters), ())
         with (given.scratch / "texts").open("wb") as file:
@@ -176,7 +181,8 @@ class _Comparison:
         return self.given.scratch / f"far-{name}-{uid}.npy"
 
     def score(self, runner: Runner) -> None:
-        given, quality = self.given, self.quality
+        given = self.given
+        measured = self.measured
         folders = {"original": given.reference} | ({"simulated": given.scratch} if given.checkpoint else {})
         recorded = {name: Recorded(folder, Head.read(folder, given.device)) for name, folder in folders.items()}
         heads = {name: model.head for name, model in recorded.items()}
@@ -184,20 +190,20 @@ class _Comparison:
             label = "" if uid == BASE else f"adapters.{uid}."
             scores = score(runner, uid, self.windows, recorded)
             if uid == BASE:
-                quality.metrics |= scores.summary() | {"tokens": len(scores.kl["total"])}
+                measured.note(**vars(scores.loss()), tokens=len(scores.kl["total"]))
             else:
-                quality.metrics.setdefault("adapters", {})[str(uid)] = scores.summary()
+                measured.note(adapters=(measured.figures.adapters or {}) | {str(uid): scores.loss()})
                 peft = recorded.get("simulated", recorded["original"])
                 ids = self.windows[0].tolist()
-                quality.results.append(check_effect(runner, uid, ids, peft, same_weights="simulated" in recorded))
+                measured.results.append(check_effect(runner, uid, ids, peft, same_weights="simulated" in recorded))
             if uid <= 0:  # users of an engine with adapters get the first one's figures first
-                quality.kl_plot = kl_quantiles(scores)
+                measured.kl_plot = kl_quantiles(scores)
             if "simulated" in recorded:
-                quality.results += stretches.check_windows(scores, self.windows.shape[1], label)
-        quality.metrics["goldens"] = compare_goldens(given.reference, self.goldens, heads["original"])
+                measured.results += stretches.check_windows(scores, self.windows.shape[1], label)
+        measured.note(goldens=compare_goldens(given.reference, self.goldens, heads["original"]))
         if "simulated" in heads:
-            quality.results += _guarded("goldens.logits", partial(self._score_texts, runner, heads["simulated"]))
-        quality.results += _guarded("far", partial(self._score_far, runner, heads))
+            measured.results += _guarded("goldens.logits", partial(self._score_texts, runner, heads["simulated"]))
+        measured.results += _guarded("far", partial(self._score_far, runner, heads))
 
     def _score_texts(self, runner: Runner, head: Head) -> Iterator[Result]:
         hidden = head.tensors["weight"].shape[1]
@@ -207,7 +213,7 @@ class _Comparison:
     def _score_far(self, runner: Runner, heads: dict[str, Head]) -> Iterator[Result]:
         ids = self.far[: runner.longest_text]
         reach = max(len(ids), self.windows.shape[1])
-        self.quality.metrics["positions"] = {"checked": reach, "built": runner.limits.max_seq_len - 1}
+        self.measured.note(positions=Positions(checked=reach, built=runner.limits.max_seq_len - 1))
         if len(ids) < 2:
             return
         for uid in self.uids:

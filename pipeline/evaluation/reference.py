@@ -16,6 +16,7 @@ import numpy as np
 from pipeline.console import working
 from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.goldens.arrays import Batch, first_difference, make_goldens, read_batches, variant
+from pipeline.results import Departure, GoldenAgreement
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt
 from pipeline.settings import GoldenSettings
@@ -33,26 +34,27 @@ def _steps_file(folder: Path, batch: Batch) -> Path:
     return folder / "steps" / f"{batch.name}.npy"
 
 
-def make_reference(
-    runner: OriginalRunner,
-    tokenizer: Tokenizer,
-    windows: list[list[int]],
-    prompts: list[PromptEntry],
-    settings: GoldenSettings,
-    folder: Path,
-) -> None:
-    for window in windows:
+def record_text(runner: OriginalRunner, windows: np.ndarray, folder: Path) -> None:
+    """Write the windows, the head and the states."""
+    for window in windows.tolist():
         runner.check_prompt(Prompt(window), "The evaluation text")
-    rows = np.array(windows, np.int32)
-    np.save(folder / WINDOWS, rows)
-    with working("Generating the goldens with transformers"):
-        batches = make_goldens(runner, tokenizer, prompts, settings, folder / "golden", answer_once=True)
-    with working(f"Reading {rows.size} tokens of evaluation text"):
+    np.save(folder / WINDOWS, windows)
+    with working(f"Reading {windows.size} tokens of evaluation text"):
         for adapter in range(BASE, runner.adapters):
             with runner.using(adapter):
-                record(runner.model, rows, states_file(folder, adapter), "Reference")
-                _record_steps(runner.model, [batch for batch in batches if batch.adapter == adapter], folder)
+                record(runner.model, windows, states_file(folder, adapter), "Reference")
     Head.of(runner.model).write(folder)
+
+
+def record_answers(
+    runner: OriginalRunner, tokenizer: Tokenizer, prompts: list[PromptEntry], settings: GoldenSettings, folder: Path
+) -> None:
+    """Write `golden/` and `steps/`."""
+    with working("Generating the goldens with transformers"):
+        batches = make_goldens(runner, tokenizer, prompts, settings, folder / "golden", answer_once=True)
+        for adapter in range(BASE, runner.adapters):
+            with runner.using(adapter):
+                _record_steps(runner.model, [batch for batch in batches if batch.adapter == adapter], folder)
 
 
 def _record_steps(model: Any, batches: list[Batch], folder: Path) -> None:
@@ -71,7 +73,7 @@ def _record_steps(model: Any, batches: list[Batch], folder: Path) -> None:
         np.save(_steps_file(folder, batch), np.array(padded))
 
 
-def compare_goldens(reference: Path, batches: list[Batch], head: Head) -> dict[str, Any]:
+def compare_goldens(reference: Path, batches: list[Batch], head: Head) -> GoldenAgreement:
     """Where each of the engine's answers first leaves the reference's.
 
     The margin is the original model's logit for its own token there, less its logit for the engine's: near zero, the
@@ -94,6 +96,14 @@ def compare_goldens(reference: Path, batches: list[Batch], head: Head) -> dict[s
             if position < min(len(ours), len(theirs)):
                 logits = head.logits(steps[row, beam, position][None])[0]
                 margin = round(float(logits[theirs[position]] - logits[ours[position]]), 5)
-            where = {"case": batch.case.name, "adapter": batch.adapter, "batch": batch.number, "row": row, "beam": beam}
-            differences.append(where | {"position": position, "margin": margin})
-    return {"compared": compared, "equal": compared - len(differences), "differences": differences}
+            departure = Departure(
+                case=batch.case.name,
+                adapter=batch.adapter,
+                batch=batch.number,
+                row=row,
+                beam=beam,
+                position=position,
+                margin=margin,
+            )
+            differences.append(departure)
+    return GoldenAgreement(compared=compared, equal=compared - len(differences), differences=tuple(differences))

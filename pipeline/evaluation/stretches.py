@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pipeline.evaluation.fidelity import Scores, score_text
-from pipeline.evaluation.findings import Finding, faults, worst
+from pipeline.evaluation.findings import faults, worst
 from pipeline.evaluation.generation import mean_kl
 from pipeline.evaluation.recording import Head
 from pipeline.goldens.choices import ending_fault
+from pipeline.results import Finding
 from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
 
 _SHORT = 16

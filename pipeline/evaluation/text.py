@@ -1,15 +1,16 @@
 """Holds the tokenizer, the chat template and the end tokens that ship with an engine to the source's."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
 from pipeline.errors import InputError
-from pipeline.evaluation.findings import Finding, faults
+from pipeline.evaluation.findings import faults
 from pipeline.evaluation.generation import TEXT
 from pipeline.goldens.arrays import Batch, encode_input
+from pipeline.results import Finding
+from pipeline.text.embedded import EmbeddedText
 from pipeline.text.tokenizer import Encoder, Message
 
 # Model-written.
@@ -31,15 +32,6 @@ _CONVERSATIONS: dict[str, list[Message]] = {
 }
 _IDS_AT_ONCE = 512
 _SHOWN = 60
-
-
-@dataclass(frozen=True)
-class EmbeddedText:
-    """The tokenizer inside an engine's own file, which other programs use in place of ours."""
-
-    encode: Callable[[str], list[int]] | None  # without special tokens; None where it is known to differ
-    chat_template: str | None
-    ends_answers: Callable[[int], bool]
 
 
 def check_text(shipped: Encoder, source: Encoder, batches: Sequence[Batch]) -> Iterator[Finding]:

@@ -5,14 +5,14 @@ import resource
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
 from pipeline.console import track
+from pipeline.results import Rates
 from pipeline.runtime.runner import Prompt, Runner, Sampling
 from pipeline.settings import BenchmarkSettings
 
@@ -41,45 +41,57 @@ class Timer:
         self.first_seconds.append(first)
         self.decode_rates.append(self._settings.batch_size * (self._settings.new_tokens - 1) / rest)
 
-    def summary(self) -> dict[str, float]:
-        """Medians over the rounds. Rates count all rows of the batch; a spread is (largest - smallest) / median."""
+    def rates(self) -> Rates:
         tokens = self._settings.batch_size * self._settings.prompt_tokens
-        rates = {"decode": self.decode_rates, "prefill": [tokens / seconds for seconds in self.first_seconds]}
-        figures = {"first_token_ms": round(1000 * median(self.first_seconds), 2)}
-        for phase, values in rates.items():
-            figures[f"{phase}_tokens_per_s"] = round(median(values), 2)
-            figures[f"{phase}_spread"] = round((max(values) - min(values)) / median(values), 3)
-        return figures
+        prefill_rates = [tokens / seconds for seconds in self.first_seconds]
+        return Rates(
+            first_token_ms=round(1000 * median(self.first_seconds), 2),
+            prefill_tokens_per_s=round(median(prefill_rates), 2),
+            prefill_spread=_spread(prefill_rates),
+            decode_tokens_per_s=round(median(self.decode_rates), 2),
+            decode_spread=_spread(self.decode_rates),
+        )
 
 
-def time_runner(runner: Runner, settings: BenchmarkSettings) -> dict[str, float]:
+@dataclass(frozen=True)
+class Ratio:
+    """Of two decode rates. Where it would mislead there is no `value`, and a `note`."""
+
+    value: float | None
+    spread: float
+    note: str | None
+
+
+def time_runner(runner: Runner, settings: BenchmarkSettings) -> Rates:
     timer = Timer(runner, settings)
     for _ in track(range(settings.repeats), "Timing"):
         timer.round()
-    return timer.summary()
+    return timer.rates()
 
 
-def time_in_turn(engine: Timer, baseline: Timer, rounds: int) -> dict[str, Any]:
-    """`speedup` is the median of the rounds' ratios. Where that would mislead it is None, with a note."""
-    running, waiting = _scheduled_seconds()
+def time_in_turn(engine: Timer, baseline: Timer, rounds: int) -> Ratio:
+    before = _scheduled_seconds()
     for _ in track(range(rounds), "Timing"):
         engine.round()
         baseline.round()
-    ran, waited = np.subtract(_scheduled_seconds(), (running, waiting))
-    ratios = np.divide(engine.decode_rates, baseline.decode_rates)
+    ran, waited = np.subtract(_scheduled_seconds(), before)
+    waiting = waited / (ran + waited) if waited > 0 else 0.0
+    return median_ratio(np.divide(engine.decode_rates, baseline.decode_rates), waiting)
+
+
+def median_ratio(ratios: np.ndarray, waiting: float) -> Ratio:
+    """`waiting` is the share of their time that the threads waited for a core."""
     low, middle, high = np.percentile(ratios, [25, 50, 75])
-    spread = (high - low) / middle
-    note = None
-    if waited > _MOST_WAITING * (ran + waited):
-        note = f"the machine was busy, and the threads waited for a core {waited / (ran + waited):.0%} of the time"
-    elif spread > _WIDEST_SPREAD:
-        note = f"the rounds disagree, with ratios from {ratios.min():.1f} to {ratios.max():.1f}"
-    return engine.summary() | {
-        "baseline": baseline.summary(),
-        "speedup": None if note else round(float(middle), 2),
-        "speedup_spread": round(float(spread), 3),
-        "speedup_note": note,
-    }
+    spread = round(float((high - low) / middle), 3)
+    if waiting > _MOST_WAITING:
+        return Ratio(None, spread, f"the machine was busy, and the threads waited for a core {waiting:.0%} of the time")
+    if spread > _WIDEST_SPREAD:
+        return Ratio(None, spread, f"the rounds disagree, with ratios from {ratios.min():.1f} to {ratios.max():.1f}")
+    return Ratio(round(float(middle), 2), spread, None)
+
+
+def _spread(values: list[float]) -> float:
+    return round((max(values) - min(values)) / median(values), 3)
 
 
 def _scheduled_seconds() -> tuple[float, float]:

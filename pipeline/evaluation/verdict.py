@@ -2,48 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-from pipeline.evaluation.findings import Blame, Finding, NotRun
-from pipeline.records import Record
+from pipeline.results import Blame, Check, Finding, Loss, NotRun, Quality, Speed, Verdict
 from pipeline.specs import Thresholds
 
 _NO_REFERENCE = "the reference is switched off"
 
 
-class Check(Record):
-    name: str
-    passed: bool
-    reason: str
-    blame: Blame | None = None  # on failure, where that can be told
-
-
 def judge(
-    quality: dict[str, Any],
-    speed: dict[str, Any],
-    limits: Thresholds,
-    approved: Check | None = None,
-    warnings: Sequence[str] = (),
-) -> dict[str, Any]:
-    """The content of `verdict.json`. `reasons` are the failures if there are any, else every check."""
-    measured = "total" in quality
-    findings = [_judged(Finding.parse(finding), limits) for finding in quality["findings"]]
-    results = [*_fidelity(quality, limits, findings), *findings, *map(NotRun.parse, quality["not_run"])]
-    results += _speed(speed, limits)
+    quality: Quality, speed: Speed, limits: Thresholds, approved: Check | None = None, warnings: Sequence[str] = ()
+) -> Verdict:
+    measured = quality.total is not None
+    findings = [_judged(finding, limits) for finding in quality.findings]
+    results = [*_fidelity(quality, limits, findings), *findings, *quality.not_run, *_speed(speed, limits)]
     results.append(approved or _no_approved(limits))
     checks = [result for result in results if isinstance(result, Check)]
     failed = [check for check in checks if not check.passed]
     notes = [] if measured else [f"Fidelity was not measured: {_NO_REFERENCE}"]
-    return {
-        "passed": not failed,
-        "fidelity_measured": measured,
-        "approved_replayed": approved is not None,
-        "blame": sorted({check.blame for check in failed if check.blame}),
-        "reasons": [check.reason for check in failed or checks] + notes,
-        "checks": [(replace(check, blame=None) if check.passed else check).plain() for check in checks],
-        "not_run": [result.plain() for result in results if isinstance(result, NotRun)],
-        "warnings": list(warnings),
-    }
+    return Verdict(
+        passed=not failed,
+        fidelity_measured=measured,
+        approved_replayed=approved is not None,
+        blame=tuple(sorted({check.blame for check in failed if check.blame})),
+        reasons=(*(check.reason for check in failed or checks), *notes),
+        checks=tuple(replace(check, blame=None) if check.passed else check for check in checks),
+        not_run=tuple(result for result in results if isinstance(result, NotRun)),
+        warnings=tuple(warnings),
+    )
 
 
 def finding_limit(finding: Finding, limits: Thresholds) -> float:
@@ -67,8 +52,8 @@ def _judged(finding: Finding, limits: Thresholds) -> Check:
     return Check(name=finding.name, passed=passed, reason=reason, blame=finding.blame)
 
 
-def _fidelity(quality: dict[str, Any], limits: Thresholds, findings: list[Check]) -> Iterator[Check | NotRun]:
-    if "total" not in quality:
+def _fidelity(quality: Quality, limits: Thresholds, findings: list[Check]) -> Iterator[Check | NotRun]:
+    if quality.total is None:
         yield from (NotRun(name=name, reason=_NO_REFERENCE) for name in ("total", "engine", "weights", "far"))
         return
     for key in ("max_total_kl", "min_total_top1", "max_engine_kl"):
@@ -76,43 +61,40 @@ def _fidelity(quality: dict[str, Any], limits: Thresholds, findings: list[Check]
             yield NotRun(name=key[4:].replace("_", "."), reason=f"gate.{key}=null switches it off")
     # Wrong weights move the simulation too, so the split of the loss says nothing of who made them wrong.
     weights = next((check.blame for check in findings if check.name.startswith("weights") and not check.passed), None)
-    for uid, metrics in quality.get("adapters", {}).items():
-        yield from _means(metrics, limits, f"adapters.{uid}.", weights)
-    yield from _means(quality, limits, "", weights)
-    goldens = quality["goldens"]
-    if limits.equal_tokens and goldens["compared"]:
-        passed = not goldens["differences"]
-        reason = f"{goldens['equal']} of {goldens['compared']} golden answers equal transformers'; at float32 all must"
-        yield Check(name="goldens", passed=passed, reason=reason, blame=weights or "engine")
-    positions = quality.get("positions")
-    if positions and positions["checked"] < positions["built"]:
-        reason = f"the checks reached {positions['checked']} of the engine's {positions['built']} positions"
+    for uid, loss in quality.losses.items():
+        yield from _means(loss, limits, "" if uid is None else f"adapters.{uid}.", weights)
+    goldens = quality.goldens
+    if limits.equal_tokens and goldens and goldens.compared:
+        reason = f"{goldens.equal} of {goldens.compared} golden answers equal transformers'; at float32 all must"
+        yield Check(name="goldens", passed=not goldens.differences, reason=reason, blame=weights or "engine")
+    positions = quality.positions
+    if positions and positions.checked < positions.built:
+        reason = f"the checks reached {positions.checked} of the engine's {positions.built} positions"
         yield NotRun(name="far.end", reason=reason)
 
 
-def _means(metrics: dict[str, Any], limits: Thresholds, prefix: str, blame: Blame | None) -> Iterator[Check]:
-    if "engine" in metrics:
+def _means(loss: Loss, limits: Thresholds, prefix: str, blame: Blame | None) -> Iterator[Check]:
+    if loss.engine and loss.quantization:
         if limits.max_engine_kl is not None:
-            yield _bound(f"{prefix}engine.kl", metrics["engine"]["kl"], limits.max_engine_kl, "engine")
+            yield _bound(f"{prefix}engine.kl", loss.engine.kl, limits.max_engine_kl, "engine")
         # An engine that is beyond its own noise explains the total, however much the recipe adds.
-        engine_first = metrics["engine"]["kl"] > min(metrics["quantization"]["kl"], limits.engine_noise)
+        engine_first = loss.engine.kl > min(loss.quantization.kl, limits.engine_noise)
         blame = blame or ("engine" if engine_first else "quantization")
-    total = metrics["total"]
     if limits.max_total_kl is not None:
-        yield _bound(f"{prefix}total.kl", total["kl"], limits.max_total_kl, blame)
+        yield _bound(f"{prefix}total.kl", loss.total.kl, limits.max_total_kl, blame)
     if limits.min_total_top1 is not None:
-        yield _bound(f"{prefix}total.top1", total["top1"], limits.min_total_top1, blame, at_least=True)
+        yield _bound(f"{prefix}total.top1", loss.total.top1, limits.min_total_top1, blame, at_least=True)
 
 
-def _speed(speed: dict[str, Any], limits: Thresholds) -> Iterator[Check]:
+def _speed(speed: Speed, limits: Thresholds) -> Iterator[Check]:
     if limits.min_speedup is None:
         return
-    if speed["speedup"] is None:
+    if speed.speedup is None:
         again = "To time it again: dvc repro --force --single-item benchmark && dvc repro"
-        reason = f"gate.min_speedup cannot be checked: {speed['speedup_note']}. {again}"
+        reason = f"gate.min_speedup cannot be checked: {speed.speedup_note}. {again}"
         yield Check(name="speedup", passed=False, reason=reason)
     else:
-        yield _bound("speedup", speed["speedup"], limits.min_speedup, "engine", at_least=True)
+        yield _bound("speedup", speed.speedup, limits.min_speedup, "engine", at_least=True)
 
 
 def _no_approved(limits: Thresholds) -> Check | NotRun:

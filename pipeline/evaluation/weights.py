@@ -14,10 +14,11 @@ from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import track
 from pipeline.errors import ArtifactError
-from pipeline.evaluation.findings import Blame, Finding, NotRun, Result, faults, worst
+from pipeline.evaluation.findings import Result, faults, worst
 from pipeline.evaluation.plain_reader import PlainReader
 from pipeline.formats import Method
 from pipeline.models.loading import built_in_config
+from pipeline.results import Blame, Finding, NotRun
 
 # Fields of a config that do not change what the model computes.
 _INERT = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "*_token_id")

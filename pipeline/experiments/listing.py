@@ -14,6 +14,7 @@ from pipeline.experiments.git import git, head_commit
 from pipeline.experiments.lockfile import LOCK, Reader, read_workspace, unfinished_stage
 from pipeline.planning.composition import flatten
 from pipeline.reporting.ranking import Results, Run
+from pipeline.results import Quality, Speed, Verdict
 
 _STATES = {"failed": "the run failed", "queued": "queued", "running": "running"}
 
@@ -65,23 +66,27 @@ def _params(shown: dict[str, Any]) -> dict[str, Any]:
 def _run(name: str, apply: str, shown: dict[str, Any], read: Reader, metrics: Path) -> Run:
     if stage := unfinished_stage(read):
         return Run(name=name, apply=apply, params=_params(shown), results=None, status=f"{stage} did not finish")
-    quality, speed, verdict = (
-        json.loads(read(f"{metrics.as_posix()}/{part}.json") or b"") for part in ("quality", "speed", "verdict")
-    )
-    base = quality.get("total", {})
-    adapted = quality.get("adapters", {}).get("0", {}).get("total")
+
+    def stored(part: str) -> Any:
+        return json.loads(read(f"{metrics.as_posix()}/{part}.json") or b"")
+
+    losses = Quality.parse(stored("quality")).losses
+    speed = Speed.parse(stored("speed"))
+    verdict = Verdict.parse(stored("verdict"))
+    first = next(iter(losses.values()), None)
     results = Results(
-        passed=verdict["passed"],
-        reasons=verdict["reasons"],
-        kl=(adapted or base).get("kl"),
-        top1=(adapted or base).get("top1"),
-        decode_tokens_per_s=speed["decode_tokens_per_s"],
-        prefill_tokens_per_s=speed["prefill_tokens_per_s"],
-        engine_mb=speed["engine_mb"],
-        peak_memory_mb=speed["peak_memory_mb"],
-        hardware=speed["hardware"],
+        passed=verdict.passed,
+        reasons=list(verdict.reasons),
+        kl=first.total.kl if first else None,
+        top1=first.total.top1 if first else None,
+        decode_tokens_per_s=speed.decode_tokens_per_s,
+        prefill_tokens_per_s=speed.prefill_tokens_per_s,
+        engine_mb=speed.engine_mb,
+        peak_memory_mb=speed.peak_memory_mb,
+        hardware=speed.hardware,
     )
-    if adapted:
-        results = replace(results, adapter=0, base_kl=base["kl"], base_top1=base["top1"])
+    if 0 in losses:
+        base = losses[None].total
+        results = replace(results, adapter=0, base_kl=base.kl, base_top1=base.top1)
     status = "passed" if results.passed else "failed"
     return Run(name=name, apply=apply, params=_params(shown), results=results, status=status)

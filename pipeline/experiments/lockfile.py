@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 
 from pipeline.errors import ArtifactError
+from pipeline.graph import STAGES
+from pipeline.workspace import PIPELINE, WEIGHTS
 
 Reader = Callable[[str], bytes | None]  # a file of a workspace or a commit, by its path in the project; None if absent
 LOCK = "dvc.lock"
-PIPELINE = "dvc.yaml"
 
 
 def read_workspace(name: str) -> bytes | None:
@@ -36,7 +37,9 @@ def unfinished_stage(read: Reader, last: str = "report") -> str | None:
         for dep in inputs:
             if dep["path"] in makers and makers[dep["path"]][1] != dep["md5"]:
                 return name
-        files = (entry for entry in (*inputs, *stages[name].get("outs", ())) if entry["path"].endswith(".json"))
+        # These are in Git, but for the one that lies in a cached folder.
+        entries = (*inputs, *stages[name].get("outs", ()))
+        files = (entry for entry in entries if entry["path"].endswith(".json") and entry["path"] != str(WEIGHTS))
         return name if any(_md5(read(entry["path"])) != entry["md5"] for entry in files) else None
 
     return check(last)
@@ -49,9 +52,14 @@ def locked_outputs(stages: Collection[str]) -> dict[str, str]:
     return {out["path"]: out["md5"] for out in outputs if "md5" in out}
 
 
+def declared_stages(pipeline: Path) -> list[str]:
+    """Those of a project's own dvc.yaml, which may be from an earlier release. Without the file, all of today's."""
+    return list(_stages(read_workspace, str(pipeline)) or STAGES)
+
+
 def earlier_stages(stage: str) -> set[str]:
     """Those that `stage` depends on in the project's own dvc.yaml, directly or not."""
-    stages = _stages(read_workspace, PIPELINE)
+    stages = _stages(read_workspace, str(PIPELINE))
     makers = {
         Path(next(iter(entry)) if isinstance(entry, dict) else entry): name
         for name, definition in stages.items()

@@ -10,22 +10,18 @@ from typing import Any
 
 from pipeline.engines.registry import engine
 from pipeline.errors import EnginesmithError
+from pipeline.experiments.lockfile import declared_stages
+from pipeline.graph import CACHED, downstream, sources
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.planning.pins import Pins
 from pipeline.planning.plan import Plan, make_plan
 from pipeline.planning.resources import estimate
 from pipeline.planning.sweeps import expand
+from pipeline.specs import TokenizeSpec
+from pipeline.workspace import PIPELINE
 
-# The stages before the benchmark and what each reads, as in dvc.yaml. `quantize` reads only the merged adapters.
-INPUTS = {
-    "download": (),
-    "adapters": (),
-    "quantize": ("download",),
-    "reference": ("download", "adapters"),
-    "build": ("quantize", "adapters"),
-    "golden": ("build",),
-    "evaluate": ("download", "adapters", "quantize", "build", "golden", "reference"),
-}
+_LAST_STAGES = downstream(["benchmark"])  # each trial is timed for itself
+_SHARED = [name for name in CACHED if name not in _LAST_STAGES]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +30,14 @@ class Trial:
     overrides: tuple[str, ...]
     params: str  # its params.yaml
     plan: Plan
+    stages: Sequence[str] = tuple(CACHED)  # of its dvc.yaml
 
     @property
     def gpus(self) -> int:
         """For every one of its steps, since `configure` has to see the same devices each time."""
-        options, specs = self.plan.target.options, self.plan.specs.values()
-        computes = any("cuda" in (getattr(spec, "device", None), spec.hardware.get("torch_device")) for spec in specs)
+        options = self.plan.target.options
+        loaded = (spec.loads() for spec in self.plan.specs.values())
+        computes = any(original and original.device == "cuda" for original in loaded)
         return max(engine(options.name).gpus(options), int(computes))
 
     @property
@@ -66,7 +64,7 @@ class Step:
 
     @property
     def memory_gb(self) -> float:
-        return estimate(self.trials[0].plan, INPUTS).memory_gb
+        return estimate(self.trials[0].plan, _SHARED).memory_gb
 
 
 def plan_trials(
@@ -94,36 +92,44 @@ def plan_trials(
         values = [text.partition("=")[2] for text, varies in zip(overrides, varying, strict=True) if varies]
         words = [prefix or "", *(value.rpartition("/")[2][:24] for value in values or [plan.target.recipe.format])]
         name = re.sub(r"\W+", "-", "-".join([*words, digest[:6]]), flags=re.ASCII).strip("-")
-        trials[digest] = Trial(name, overrides, dump_yaml(params), plan)
+        trials[digest] = Trial(name, overrides, dump_yaml(params), plan, declared_stages(conf.parent / PIPELINE))
     return list(trials.values()), skipped
 
 
 def plan_steps(trials: Sequence[Trial]) -> list[Step]:
     """Each step comes after those that it waits for."""
-    keys = {trial: _stage_keys(trial) for trial in trials}
     steps: dict[tuple[Trial, ...], Step] = {}
-    makers: dict[str, Step] = {}
-    for stage, inputs in INPUTS.items():
+    makers: dict[tuple[Trial, str], Step] = {}
+    for stage in (name for name in _SHARED if name in trials[0].stages):
+        keys = {trial: _key(trial, stage, CACHED[stage].writes) for trial in trials}
         for trial in trials:
-            if (key := keys[trial][stage]) not in makers:
-                sharers = tuple(other for other in trials if keys[other][stage] == key)
-                step = makers[key] = steps.setdefault(sharers, Step(sharers))
+            sharers = tuple(other for other in trials if keys[other] == keys[trial])
+            step = makers[trial, stage] = steps.setdefault(sharers, Step(sharers))
+            if trial is sharers[0]:
                 step.stages.append(stage)
-                earlier = (makers[keys[trial][name]] for name in inputs)
-                step.after = [other for other in dict.fromkeys([*step.after, *earlier]) if other is not step]
-    lasts = [Step((trial,), after=[makers[keys[trial]["evaluate"]]]) for trial in trials]
-    # Whatever a stage reads is shared by the same trials or by more.
+                earlier = (makers[trial, name] for name in _declared_sources(trial, stage))
+                # A stage that reads only a part of an output may be shared more widely than its maker.
+                # It then runs the maker by itself, as waiting could close a circle.
+                wider = (other for other in earlier if set(other.trials) > set(sharers))
+                step.after = list(dict.fromkeys([*step.after, *wider]))
+    lasts = [Step((trial,), after=[step for step in steps.values() if trial in step.trials]) for trial in trials]
     return sorted(steps.values(), key=lambda step: -len(step.trials)) + lasts
 
 
-def _stage_keys(trial: Trial) -> dict[str, str]:
-    specs, keys = {stage: trial.plan.specs[stage].plain() for stage in INPUTS}, dict[str, str]()
-    for stage, inputs in INPUTS.items():
-        # With a GPU in sight `auto` chooses it, which this machine's specs do not show if it has none.
-        gpu = stage in ("quantize", "reference") and trial.gpus > 0
-        merged = stage == "quantize" and specs["adapters"]["merged"]
-        keys[stage] = _digest([stage, specs[stage], [keys[name] for name in inputs], gpu, merged])
-    return keys
+def _declared_sources(trial: Trial, stage: str) -> list[str]:
+    """The stages of its dvc.yaml on which `stage` depends, directly or not."""
+    return [name for name in _SHARED if name != stage and name in trial.stages and stage in downstream([name])]
+
+
+def _key(trial: Trial, stage: str, outputs: Sequence[Path]) -> str:
+    """Two trials with the same key get the same `outputs` from this stage."""
+    spec = trial.plan.specs[stage].only_for(outputs)
+    inputs = {name: _key(trial, name, read) for name, read in sources(CACHED[stage]).items()}
+    if isinstance(spec, TokenizeSpec) and not spec.adapter_tokenizer:
+        del inputs["adapters"]
+    # With a GPU in sight `auto` chooses it, which this machine's specs do not show if it has none.
+    gpu = spec.loads() is not None and trial.gpus > 0
+    return _digest([stage, spec.plain(), inputs, gpu])
 
 
 def _digest(value: Any) -> str:

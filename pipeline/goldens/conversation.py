@@ -2,9 +2,10 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from pipeline.console import track
-from pipeline.files import write_json
+from pipeline.files import read_json, write_json
 from pipeline.goldens.arrays import Case, case_sampling
 from pipeline.runtime.conversation import Conversation
 from pipeline.runtime.runner import Runner
@@ -39,3 +40,9 @@ def make_conversation_golden(
     }
     texts = {"questions": turns, "answers": [tokenizer.decode(turn.answer) for turn in done]}
     write_json(folder / FOLDER / SUMMARY, {"metrics": summary, "sampling": asdict(sampling), **texts})
+
+
+def read_conversation(golden: Path) -> dict[str, Any] | None:
+    """The questions, answers and metrics, if these goldens have a conversation."""
+    path = golden / FOLDER / SUMMARY
+    return read_json(path) if path.exists() else None

@@ -9,10 +9,10 @@ import numpy as np
 
 from pipeline.console import log, track
 from pipeline.errors import InputError, UnsupportedError
-from pipeline.evaluation.verdict import Check
 from pipeline.goldens.arrays import encode_input, first_difference
 from pipeline.goldens.choices import chosen, forced_logits, ranked_scores, shortfall
 from pipeline.goldens.expectations import Expectations, Expected, ExpectedConversation
+from pipeline.results import Check
 from pipeline.runtime.conversation import Conversation
 from pipeline.runtime.runner import Prompt, Runner, Sampling
 from pipeline.text.tokenizer import Tokenizer

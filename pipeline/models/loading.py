@@ -109,3 +109,9 @@ def merge_adapters(model: Any, folders: Sequence[Path]) -> Any:
         model = attach_adapters(model, [folder]).merge_and_unload()
         vars(model).pop("peft_config", None)
     return model
+
+
+def end_modules(model: Any) -> tuple[str, str]:
+    """The names of the embedding and of the output head."""
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()], names[model.get_output_embeddings()]

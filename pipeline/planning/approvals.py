@@ -69,8 +69,8 @@ def _precision(recipe: Quantization, options: Mapping[str, Any]) -> list[str]:
         parts.append(f"kv_{recipe.kv_cache}")
     if options["dtype"] != "auto":
         parts.append(options["dtype"])
-    if options.get("gguf_type"):
-        parts.append(options["gguf_type"])
+    if own := engine(options["name"]).own_format(options):
+        parts.append(own.name)
     if recipe.exclude:
         parts.append(_digest("exclude", recipe.exclude))
     return parts

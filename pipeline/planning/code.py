@@ -1,74 +1,117 @@
-"""A digest of each module that a stage can run, found by following its imports."""
+"""A digest of each module that a stage can run, found by following its imports.
 
+Comments, docstrings and layout are left out of a digest, since they change no result.
+"""
+
+import ast
 import hashlib
-import re
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pipeline
+from pipeline.memo import remembered
 
 _PACKAGE = Path(pipeline.__file__).parent
-_IMPORT = re.compile(rb"^\s*(?:from (pipeline[\w.]*) import (\([^)]*\)|.*)|import (pipeline[\w.]*))", re.M)
 # These change what is said, or hold the schema of settings whose values are in the key anyway.
-_INERT = {"pipeline.console", "pipeline.errors", "pipeline.specs"}
-_ENGINE_PARTS = ("engine", "build", "runner", "checkpoint")
+_INERT = {"pipeline.console", "pipeline.errors", "pipeline.settings", "pipeline.specs"}
+_ENGINES = "pipeline.engines"
 
 
-def code_digests(*modules: str) -> dict[str, str]:
-    found = _closure(modules)
-    for engine in {
-        name.split(".")[2] for name in found if name.startswith("pipeline.engines.") and name.count(".") > 2
-    }:
-        found |= _standalone(engine)
-    return {name: _digest(_source(name) or b"") for name in sorted(found)}
+class Code:
+    def __init__(self, memo: Path, on_demand: Collection[str]) -> None:
+        """`on_demand` are the methods of an engine whose imports count only for a stage that calls them."""
+        self._outline = cache(lambda module: _outline(code_file(module), memo))
+        self._on_demand = frozenset(on_demand)
+
+    def digests(self, *modules: str, engine: str | None = None, calls: Collection[str] = ()) -> dict[str, str]:
+        """`calls` are the methods that the stage calls on `engine`."""
+        found = self._closure(modules, ())
+        if engine:
+            declaration = f"{_ENGINES}.{engine}.engine"
+            found |= self._closure([declaration], calls)
+            # What nothing imports, such as a worker's script, may be run by any of its stages.
+            files = (path for path in (_PACKAGE / "engines" / engine).glob("*.py") if path.stem != "__init__")
+            found |= {f"{_ENGINES}.{engine}.{path.stem}" for path in files} - self._closure(
+                [declaration], self._on_demand
+            )
+        return {module: self._outline(module)["digest"] for module in sorted(found)}
+
+    def _closure(self, roots: Collection[str], calls: Collection[str]) -> set[str]:
+        found: set[str] = set()
+        waiting = list(roots)
+        while waiting:
+            module = waiting.pop()
+            if module in found or module in _INERT or not _is_module(module):
+                continue
+            found.add(module)
+            declares = module.startswith(_ENGINES) and module.endswith(".engine")
+            skipped = self._on_demand.difference(calls) if declares else ()
+            waiting += [name for function, name in self._outline(module)["imports"] if function not in skipped]
+        return found
 
 
 def data_digests(folder: str) -> dict[str, str]:
-    """The same for a folder of the package that is read and not imported, such as templates."""
-    return {f"pipeline/{folder}/{path.name}": file_digest(path) for path in sorted((_PACKAGE / folder).iterdir())}
+    """For a folder of the package that is read and not imported, such as templates."""
+    return {f"pipeline/{folder}/{path.name}": _data_digest(path) for path in sorted((_PACKAGE / folder).iterdir())}
 
 
 def code_file(name: str) -> Path:
-    """The file behind a key of `code_digests` or `data_digests`."""
+    """The file behind a key of `Code.digests` or `data_digests`."""
     return _PACKAGE.parent / (name if "/" in name else f"{name.replace('.', '/')}.py")
 
 
-def file_digest(path: Path) -> str:
-    return _digest(path.read_bytes())
-
-
-def _digest(source: bytes) -> str:
-    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:12]
+def file_digest(path: Path, memo: Path) -> str:
+    return _outline(path, memo)["digest"] if path.suffix == ".py" else _data_digest(path)
 
 
 @cache
-def _source(module: str) -> bytes | None:
-    path = code_file(module)
-    return path.read_bytes() if path.is_file() else None
+def _is_module(name: str) -> bool:
+    return code_file(name).is_file()
 
 
-@cache
-def _imports(module: str) -> list[str]:
-    names = []
-    for package, members, plain in _IMPORT.findall(_source(module) or b""):
-        base = (package or plain).decode()
-        # `from a import b` names a module b only if a is a package.
-        names += [base] if _source(base) else [f"{base}.{member}" for member in re.findall(r"\w+", members.decode())]
-    return names
+def _data_digest(path: Path) -> str:
+    return _digest(path.read_text("utf-8"))
 
 
-def _closure(roots: tuple[str, ...]) -> set[str]:
-    found: set[str] = set()
-    waiting = list(roots)
-    while waiting:
-        if (module := waiting.pop()) not in found and module not in _INERT and _source(module) is not None:
-            found.add(module)
-            waiting += _imports(module)
-    return found
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _standalone(engine: str) -> set[str]:
-    """An engine's modules that nothing imports, such as a worker script. Any of its stages may run them."""
-    files = (path for path in (_PACKAGE / "engines" / engine).rglob("*.py") if path.name != "__init__.py")
-    modules = {".".join(("pipeline", *path.relative_to(_PACKAGE).with_suffix("").parts)) for path in files}
-    return modules - _closure(tuple(f"pipeline.engines.{engine}.{part}" for part in _ENGINE_PARTS))
+def _outline(path: Path, memo: Path) -> dict[str, Any]:
+    """Its `digest`, and its `imports` as pairs of a function's name and a module."""
+    return remembered(_parse, path, memo / "code", smallest=0)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    tree = ast.parse(path.read_bytes(), path)
+    return {"digest": _digest(repr(_bare(tree))), "imports": list(_imports(tree, ""))}
+
+
+def _bare(node: Any) -> Any:
+    """As nested lists. Empty fields are left out, since each version of Python adds some."""
+    if isinstance(node, list):
+        return [_bare(item) for item in node if not _is_docstring(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = ((name, _bare(value)) for name, value in ast.iter_fields(node))
+    return [type(node).__name__, *((name, value) for name, value in fields if value not in (None, []))]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _imports(node: ast.AST, function: str) -> Iterator[tuple[str, str]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import):
+            yield from ((function, alias.name) for alias in child.names if alias.name.startswith("pipeline."))
+        elif isinstance(child, ast.ImportFrom) and (module := child.module or "").partition(".")[0] == "pipeline":
+            # `from a import b` names the module a, or the module b of the package a.
+            yield function, module
+            yield from ((function, f"{module}.{alias.name}") for alias in child.names if alias.name.islower())
+        elif isinstance(child, ast.FunctionDef):
+            yield from _imports(child, function or child.name)
+        elif not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
+            yield from _imports(child, function)

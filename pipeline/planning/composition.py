@@ -12,11 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.errors import ConfigError
 from pipeline.planning.params import config_files
+from pipeline.planning.presets import DEFAULTS, GROUPS, preset_files
 from pipeline.text.reading import check_size
 
 Params = dict[str, Any]
 Key = tuple[str, ...]
-GROUPS = ("recipe", "model", "quantize", "engine")  # a recipe chooses the others, so it comes first
 LIMIT_MB = 1
 
 
@@ -31,7 +31,7 @@ def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, 
             OmegaConf.resolve(config)
     except MissingConfigException as error:
         options = f"Options: {', '.join(error.options)}." if error.options else "Check the `defaults` lists."
-        raise ConfigError(f"{conf} has no {error.missing_cfg_file}.yaml.", options) from error
+        raise ConfigError(f"{conf} has no {error.missing_cfg_file}.yaml, nor is it a preset.", options) from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         files = config_files(conf)
         for path in files:
@@ -66,12 +66,12 @@ def dump_yaml(params: Params) -> str:
 
 def group_options(conf: Path, group: str) -> Iterator[tuple[str, Params]]:
     """Each option of a group, with its own values at their place in the whole config."""
-    for path in sorted((conf / group).glob("*.yaml")):
+    for name, path in preset_files(conf, group).items():
         try:
             values = load_yaml(path)
         except ConfigError:
             continue  # an option that is not in use may be broken
-        yield path.stem, values if group == "recipe" else {group: values}
+        yield name, values if group == "recipe" else {group: values}
 
 
 def flatten(params: Mapping[str, Any], prefix: Key = ()) -> dict[Key, Any]:
@@ -82,14 +82,30 @@ def flatten(params: Mapping[str, Any], prefix: Key = ()) -> dict[Key, Any]:
     return flat
 
 
+def replaced_settings(conf: Path, choices: Mapping[str, str]) -> dict[str, str]:
+    """The choices made in config.yaml that a preset after it replaces: by key, that preset. A recipe is meant to."""
+    config = load_yaml(conf / "config.yaml")
+    order = [next(iter(entry)) if isinstance(entry, dict) else entry for entry in config.get("defaults", [])]
+    later = order[order.index("_self_") + 1 :] if "_self_" in order else []
+    defaults = flatten(load_yaml(DEFAULTS))
+    own = {key: value for key, value in flatten(config).items() if defaults.get(key, MISSING) != value}
+    replaced = {}
+    for group in (group for group in GROUPS if group in later and group != "recipe"):
+        preset = flatten(dict(group_options(conf, group)).get(choices[group], {}))
+        replaced |= {".".join(key): f"{group}={choices[group]}" for key in own if preset.get(key, own[key]) != own[key]}
+    return replaced
+
+
 def find_setting(conf: Path, dotted: str, params: Params) -> str | None:
-    """The file and line that give a key its present value, if one does."""
+    """The project's file and line that give a key its present value, if one does."""
     key = tuple(dotted.split("."))
     value = flatten(params).get(key)
     candidates = [(conf / "config.yaml", load_yaml(conf / "config.yaml"), key)]
     for group in GROUPS:
         own = key if group == "recipe" else key[1:]
-        candidates += [(conf / group / f"{name}.yaml", values, own) for name, values in group_options(conf, group)]
+        files = preset_files(conf, group)
+        options = group_options(conf, group)
+        candidates += [(files[name], values, own) for name, values in options if files[name].is_relative_to(conf)]
     for path, values, own in candidates:
         if key in (flat := flatten(values)) and flat[key] == value:
             node: Any = yaml.compose(path.read_bytes())

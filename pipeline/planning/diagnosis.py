@@ -36,7 +36,7 @@ def diagnose(conf: Path, params: Path) -> list[Finding]:
             composed = current if chosen else compose_params(conf, [f"engine={name}"])[0]["engine"]
             options = parse_options(composed)
             lacks = engine(name).missing(options)
-            detail = "" if lacks else f"on {engine(name).hardware(options)['name']}"
+            detail = "" if lacks else f"on {engine(name).hardware(options).name}"
         except EnginesmithError as error:
             lacks, detail = [Missing(error.problem, error.remedy)], ""
         findings.append(Finding(f"engine={name}", detail, lacks, required=chosen))
@@ -47,7 +47,9 @@ def diagnose(conf: Path, params: Path) -> list[Finding]:
 
 
 def _tool_lacks() -> list[Missing]:
-    lacks = [Missing(f"{name} is not installed.", f"pip install {name}") for name in _NEEDED if not machine.version(name)]
+    lacks = [
+        Missing(f"{name} is not installed.", f"pip install {name}") for name in _NEEDED if not machine.version(name)
+    ]
     if not shutil.which("git"):
         lacks.append(Missing("Git is not installed.", "Install it with your system's package manager."))
     return lacks

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ConfigError
-from pipeline.planning.composition import GROUPS, Key, Params, compose_params, flatten, group_options
+from pipeline.planning.composition import Key, Params, compose_params, flatten, group_options
+from pipeline.planning.presets import GROUPS, preset_files
 
 Override = dict[str, Any]  # `key` (a list of names), `value`, `was`, and whether it chooses a `group`
 ABSENT = "<absent>"
@@ -56,7 +57,7 @@ class Composer:
         dropped: list[Override] = []
         for override in (override for override in overrides if override["group"]):
             group = override["key"][0]
-            exists = (self.conf / group / f"{override['value']}.yaml").exists()
+            exists = override["value"] in preset_files(self.conf, group)
             (groups if exists and self.compose(groups)[1][group] == override["was"] else dropped).append(override)
         params = self.compose(groups)[0]
         base = flatten(params)

@@ -1,5 +1,6 @@
 """Brings `params.yaml` up to date with `conf/`, keeping the overrides of an applied experiment."""
 
+import hashlib
 import json
 import re
 from contextlib import suppress
@@ -7,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.console import log
 from pipeline.errors import ConfigError, InputError
 from pipeline.files import folder_files, read_json, sha256, write_json, write_text
+from pipeline.planning.presets import SEARCH_PATH, packaged_files
 from pipeline.sources.locations import home_root
 
 if TYPE_CHECKING:
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 STATE_VERSION = 1
 # How a config reaches past its own files: the environment, Hydra's search path, or `..` in a defaults list.
-_OUTSIDE = re.compile(rb"\$\{oc\.|searchpath|^\s*(-|defaults:).*\.\./", re.M)
+_OUTSIDE = re.compile(rb"\$\{oc\.|searchpath(?!: \[pkg://pipeline\.conf\])|^\s*(-|defaults:).*\.\./", re.M)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
     """In an experiment DVC has just composed `params.yaml`, and it is the truth. Otherwise `conf/` is."""
     state = _read_state(state_file)
     # Taken before composing, so that an edit in between is seen by the next run.
-    digests = _digests([*config_files(conf), params_file])
+    digests = _sources(conf, params_file)
     if state and state["files"] == digests and not _looks_outside(conf):
         return Settled(state["params"], _typed(state["overrides"]), [], [])
 
@@ -51,6 +54,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
             composer = Composer(home_root() / conf)
     else:
         params, dropped, rewritten = _recompose(composer, params_file, state)
+    _check_nothing_is_replaced(composer)
     overrides = composer.infer(params)
     if not in_experiment:
         write_text(params_file, dump_yaml(params))
@@ -63,7 +67,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
 def present_params(conf: Path, params_file: Path, state_file: Path, *, environment: bool) -> dict[str, Any]:
     """What `settle_params` would give now; nothing is written. `environment`: also follow what lies outside `conf/`."""
     state = _read_state(state_file)
-    unedited = state is not None and state["files"] == _digests([*config_files(conf), params_file])
+    unedited = state is not None and state["files"] == _sources(conf, params_file)
     if state and unedited and not (environment and _looks_outside(conf)):
         return state["params"]
     from pipeline.planning.overrides import Composer
@@ -101,6 +105,17 @@ def config_files(conf: Path) -> list[Path]:
     return [path for path in folder_files(conf).values() if path.suffix == ".yaml"]
 
 
+def _check_nothing_is_replaced(composer: "Composer") -> None:
+    from pipeline.planning.composition import replaced_settings
+
+    config = composer.conf / "config.yaml"
+    for key, preset in replaced_settings(composer.conf, composer.compose([])[1]).items():
+        problem = f"{config} sets {key}, but the preset {preset} replaces it."
+        if key == "model.source":
+            raise ConfigError(problem, "Write `- model: null` in the `defaults` list at its top.")
+        log.warning("%s Move that preset's line above `_self_` in the `defaults` list.", problem)
+
+
 def _recompose(
     composer: "Composer", params_file: Path, state: dict[str, Any] | None
 ) -> tuple[dict[str, Any], list[dict[str, Any]], list[str]]:
@@ -128,6 +143,14 @@ def _read_state(state_file: Path) -> dict[str, Any] | None:
         if isinstance(state, dict) and state.keys() >= {"files", "params", "overrides"}:
             return state
     raise InputError(f"{state_file} is damaged.", f"Restore it from Git, or clear all overrides: rm {state_file}")
+
+
+def _sources(conf: Path, params_file: Path) -> dict[str, str]:
+    """A digest of each file that the settings can come from, with one for all that are in the package."""
+    digests = _digests([*config_files(conf), params_file])
+    if packaged := [(path.name, sha256(path)) for path in packaged_files(conf)]:
+        digests[SEARCH_PATH] = hashlib.sha256(repr(packaged).encode()).hexdigest()[:16]
+    return digests
 
 
 def _digests(paths: list[Path]) -> dict[str, str]:

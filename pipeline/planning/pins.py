@@ -1,12 +1,13 @@
 """Pins every source to its content: hub repositories to a commit, local files to a hash."""
 
 import hashlib
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from pipeline import machine
 from pipeline.errors import InputError, UnsupportedError
@@ -36,7 +37,7 @@ class Pins:
         self.revisions = revisions
         self.files: dict[Path, str] = {}  # each local file that was pinned, with its hash
         self.folders: dict[Path, str] = {}  # each local model or adapter, with the stem of its weights
-        self._memo = memo
+        self.memo = memo
 
     def repository(self, source: str, revision: str | None, stem: str) -> Pinned:
         """`stem` is `model` or `adapter_model`. A hub id may end in `@revision`."""
@@ -76,7 +77,7 @@ class Pins:
     def file(self, path: Path) -> str:
         """SHA-256, read again only after a write. A file has one hash in a plan, even if it is being edited."""
         if path not in self.files:
-            self.files[path] = remembered(sha256, path, self._memo)
+            self.files[path] = remembered(sha256, path, self.memo)
         return self.files[path]
 
     def _listing(self, repo: str, revision: str, kind: str) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Pins:
         return self._remember([kind, repo, commit], lambda: fresh or _hub().describe_repository(repo, commit, kind))
 
     def _remember(self, key: list[Any], find: Callable[[], Any]) -> Any:
-        path = self._memo / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+        path = self.memo / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         with suppress(InputError):
             return read_json(path)
         write_json(path, find())
@@ -102,5 +103,8 @@ def _hub() -> Any:
 
 def _card_license(folder: Path) -> str | None:
     card = folder / "README.md"
-    header = card.read_text("utf-8", "replace").partition("\n---")[0] if card.exists() else ""
-    return found[1] if header.startswith("---") and (found := re.search(r"^license: *(\S+)", header, re.M)) else None
+    text = card.read_text("utf-8-sig", "replace") if card.exists() else ""
+    with suppress(yaml.YAMLError, AttributeError):  # a card without a header of settings
+        licence = next(yaml.safe_load_all(text)).get("license") if text.startswith("---") else None
+        return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
+    return None

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pipeline import machine
 from pipeline.engines.registry import engine
+from pipeline.graph import CACHED
 from pipeline.planning.plan import Plan
-from pipeline.specs import BenchmarkSpec, QuantizeSpec, ReferenceSpec
+from pipeline.workspace import CALIBRATED, ENGINE, MODEL, RECORDING
 
 _GB = 1e9
 _LESS_MEMORY = (
@@ -26,39 +27,39 @@ class Estimate:
 
 
 def estimate(plan: Plan, stages: Collection[str]) -> Estimate:
-    """For the `stages` that will run. A stage peaks at about 1.3 times the model in its compute type, plus 1 GB."""
-    target, quantize, reference = plan.target, plan.specs["quantize"], plan.specs["reference"]
-    assert isinstance(quantize, QuantizeSpec) and isinstance(reference, ReferenceSpec)
+    """For the `stages` that will run. A stage peaks at about 1.3 times what it holds, plus 1 GB."""
+    target = plan.target
     model = target.model
+    limits = target.limits
     stored = _BYTES.get(model.dtype, 4)
     packed = model.parameters * (target.recipe.scheme.bytes_per_weight or stored)
     head = 4 * model.vocab * model.hidden
-    disk = {"download": model.parameters * stored, "quantize": packed + 2 * head, "build": packed + head}
-    cache = (
-        2 * model.cache_width * target.limits.max_seq_len * target.limits.max_batch_size * target.limits.max_beam_width
-    )
-    loads = {
-        "quantize": (quantize.device, model.parameters * (stored if quantize.device == "cuda" else 4)),
-        "build": (engine(target.options.name).device(target.options), packed + cache),
+    cache = 2 * model.cache_width * limits.max_seq_len * limits.max_batch_size * limits.max_beam_width
+    states = 4 * model.hidden * target.config.evaluate.size * target.config.evaluate.length
+    # The checkpoint and the reference are mostly links to the calibrated weights and the recording.
+    sizes = {
+        MODEL: model.parameters * stored,
+        CALIBRATED: packed + 2 * head,
+        RECORDING: head + states if target.config.reference.enabled else 0,
+        ENGINE: packed + head,
     }
-    if work := reference.work:
-        disk["reference"] = head + 4 * model.hidden * work.text.settings.size * work.text.settings.length
-        loads["reference"] = loads["evaluate"] = (work.device, model.parameters * _BYTES[work.dtype])
-    if isinstance(timing := plan.specs["benchmark"], BenchmarkSpec) and timing.benchmark.baseline:
-        baseline = model.parameters * (2 if timing.device == "cuda" else 4)
-        loads["benchmark"] = (timing.device, baseline + packed + cache)
-
-    def peak(device: str) -> float:
-        sizes = (size for stage, (where, size) in loads.items() if stage in stages and where == device)
-        return max((1.3 * size / _GB + 1 for size in sizes), default=0)
-
-    return Estimate(sum(size for stage, size in disk.items() if stage in stages) / _GB, peak("cpu"), peak("cuda"))
+    disk = 0.0
+    peaks = {"cpu": 0.0, "cuda": 0.0}
+    for stage in (CACHED[name] for name in stages):
+        disk += sum(sizes.get(path, 0) for path in stage.writes)
+        held = dict.fromkeys(peaks, 0.0)
+        if original := plan.specs[stage.name].loads():
+            held[original.device] += model.parameters * _BYTES.get(original.dtype, stored)
+        if stage.holds_engine:
+            held[engine(target.options.name).device(target.options)] += packed + cache
+        peaks |= {device: max(peaks[device], 1.3 * size / _GB + 1) for device, size in held.items() if size}
+    return Estimate(disk / _GB, peaks["cpu"], peaks["cuda"])
 
 
 def shortages(needed: Estimate, folder: Path) -> Iterator[str]:
     import psutil
 
-    gpu = machine.gpus()[0].memory_mb * 2**20 if machine.gpus() else 0
+    gpu = machine.gpus()[0].memory_mb * 1e6 if machine.gpus() else 0
     for what, need, have, remedy in (
         ("disk", needed.disk_gb, shutil.disk_usage(folder).free, "Free some space; `dvc gc -w` drops other builds."),
         ("memory", needed.memory_gb, psutil.virtual_memory().available, _LESS_MEMORY),

@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Glob, Override, Transformer
 from hydra.errors import HydraException
 
 from pipeline.errors import ConfigError
+from pipeline.planning.presets import preset_files
 
 _REMEDY = "Write key=a,b, key=range(1,4) or group=glob(*), and put quotes round whatever the shell would read."
 
@@ -34,7 +35,7 @@ def _values(override: Override, conf: Path) -> list[str]:
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
     if isinstance(pattern := override.value(), Glob):
-        return pattern.filter(sorted(path.stem for path in (conf / override.key_or_group).glob("*.yaml")))
+        return pattern.filter(list(preset_files(conf, override.key_or_group)))
     if not override.is_discrete_sweep():
         raise ConfigError(f"{override.input_line} is continuous, and a sweep tries every value.", _REMEDY)
     return list(dict.fromkeys(map(str, override.sweep_iterator(transformer=Transformer.str))))

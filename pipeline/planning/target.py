@@ -48,6 +48,7 @@ def resolve_target(
         runtime_adapters=runtime_adapters,
     )
     _check_workloads(config, target.limits, capabilities)
+    declared.check_threads(options)
     declared.check(target)
     return target
 
@@ -77,7 +78,9 @@ def _other_engines(options: EngineOptions, model: Model, limits: Limits, **wante
     return " or ".join(able)
 
 
-def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits, capabilities: Capabilities) -> Quantization:
+def _recipe(
+    config: Config, options: EngineOptions, model: Model, limits: Limits, capabilities: Capabilities
+) -> Quantization:
     asked, name = config.quantize, options.name
     preset = PRESETS[asked.format]
     if asked.format not in capabilities.formats:
@@ -95,7 +98,8 @@ def _recipe(config: Config, options: EngineOptions, model: Model, limits: Limits
             others = _other_engines(options, model, limits, **{field: value})
             raise UnsupportedError(
                 f"engine={name} does not take quantize.{key}={value}.",
-                f"Use {' or '.join(getattr(capabilities, field))}" + (f"; or keep it with {others}." if others else "."),
+                f"Use {' or '.join(getattr(capabilities, field))}"
+                + (f"; or keep it with {others}." if others else "."),
             )
     if asked.format == "none" and asked.exclude:
         raise ConfigError("quantize.exclude is set, but quantize=none quantizes nothing.", "Set quantize.exclude=[].")

@@ -9,22 +9,25 @@ from pipeline.formats import PRESETS
 from pipeline.specs import Thresholds
 
 _FP8_CACHE = (0.02, 0.92)
+_16_BIT_REFERENCE = (0.01, 0.93)
 
 
 def resolve_thresholds(target: Target[Any]) -> Thresholds:
-    declared, recipe, gate = engine(target.options.name), target.recipe, target.config.gate
-    own_format = declared.quantizes_itself(target.options)
-    own_format = own_format and ("int8" if own_format == "Q8_0" else "int4")
+    declared = engine(target.options.name)
+    recipe = target.recipe
+    gate = target.config.gate
+    own_format = declared.own_format(target.options.plain())
     engine_kl = declared.max_engine_kl(target)
-    exact_engine = engine_kl <= STRICT_KL
-    preset = PRESETS[own_format or recipe.format]
-    costs = [(preset.max_kl, preset.min_top1), (engine_kl, 0.995 if exact_engine else 0.95)]
+    body = own_format or recipe.preset
+    # For each step that costs accuracy: its largest KL, and its least top-1 agreement.
+    costs = [(body.max_kl, body.min_top1), (engine_kl, 0.995 if engine_kl <= STRICT_KL else 0.95)]
     if recipe.head != "none" and recipe.head != recipe.format:
         costs.append((PRESETS[recipe.head].max_kl, PRESETS[recipe.head].min_top1))
     if recipe.kv_cache != "none":
         costs.append(_FP8_CACHE)
-    if target.config.reference.dtype != "float32":
-        costs.append((0.01, 0.93))
+    exact_reference = target.config.reference.dtype == "float32"
+    if not exact_reference:
+        costs.append(_16_BIT_REFERENCE)
     _refuse_unchecked(target)
     total_kl = round(sum(kl for kl, _ in costs), 6)
     return Thresholds(
@@ -32,7 +35,7 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
         min_total_top1=min(top1 for _, top1 in costs) if gate.min_total_top1 == "auto" else gate.min_total_top1,
         max_engine_kl=engine_kl if gate.max_engine_kl == "auto" else gate.max_engine_kl,
         min_speedup=gate.min_speedup,
-        equal_tokens=target.options.strict and len(costs) == 2 and (own_format or recipe.format) == "none",
+        equal_tokens=target.options.strict and not (own_format or recipe.rounds) and exact_reference,
         engine_noise=_no_tighter(engine_kl, gate.max_engine_kl),
         total_noise=_no_tighter(total_kl, gate.max_total_kl),
         require_approved=gate.require_approved,
@@ -55,7 +58,7 @@ def _refuse_unchecked(target: Target[Any]) -> None:
                 f"gate.{key} is set, but cannot be checked with reference.enabled=false.",
                 f"Switch the reference on, or set gate.{key}=auto.",
             )
-        if key == "max_engine_kl" and engine(target.options.name).requirements(target).layout != "huggingface":
+        if key == "max_engine_kl" and not engine(target.options.name).requirements(target).unified:
             raise ConfigError(
                 "gate.max_engine_kl is set, but this engine's checkpoint cannot be simulated to measure engine.kl.",
                 "Set gate.max_engine_kl=auto, and bound the whole loss with gate.max_total_kl.",

@@ -9,28 +9,30 @@ from typing import Any
 import modelopt.torch.quantization as mtq
 import torch
 from modelopt.torch.export import export_hf_checkpoint
-from modelopt.torch.export.quant_utils import to_quantized_weight
 from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
 from modelopt.torch.quantization.model_calib import local_hessian_calibrate, max_calibrate
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.checkpoints.info import FOLDS_FILE, HEAD_FILE
-from pipeline.checkpoints.linear import FP8_MAX
+from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.console import track, working
 from pipeline.errors import ArtifactError
 from pipeline.formats import FLOAT, Quantization, Scheme
 from pipeline.models.decoder import Model
+from pipeline.models.loading import end_modules
 from pipeline.quantization.recipes import excluded_modules, modelopt_config
 
 # AWQ rounds every weight eleven times for each batch, so few large batches are much faster than many small ones.
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
-_HEAD_ROWS = 8192
 _CLIP_SEARCH = {"start_multiplier": 0.64, "stop_multiplier": 1.0, "step_size": 0.03}  # shares of a group's peak
 
 
 def quantize_model(
-    model: Any, description: Model, recipe: Quantization, windows: Sequence[Sequence[int]], unsmoothed: Sequence[str] = ()
+    model: Any,
+    description: Model,
+    recipe: Quantization,
+    windows: Sequence[Sequence[int]],
+    unsmoothed: Sequence[str] = (),
 ) -> dict[str, torch.Tensor]:
     """Insert and calibrate the quantizers, in place. `windows` are token rows of one length.
 
@@ -57,7 +59,7 @@ def quantize_model(
                 )
 
     with torch.no_grad(), working(f"Quantizing to {recipe.format} with ModelOpt"):
-        config = modelopt_config(recipe, [*excluded, *plain, _head_name(model)])
+        config = modelopt_config(recipe, [*excluded, *plain, end_modules(model)[1]])
         mtq.quantize(model, config, forward if recipe.calibrated else None)
         for name in plain:
             layer = model.get_submodule(name)
@@ -104,9 +106,6 @@ def export_model(model: Any, recipe: Quantization, folds: dict[str, torch.Tensor
     """
     schemes = _body_schemes(model, recipe)
     with torch.no_grad(), working("Exporting the checkpoint"):
-        if recipe.head_scheme != FLOAT:
-            schemes[_head_name(model)] = recipe.head_scheme
-            _export_head(model, recipe.head_scheme, output)
         export_hf_checkpoint(model, export_dir=output)
     if folds:
         save_file(folds, output / FOLDS_FILE)
@@ -119,11 +118,6 @@ def _body_schemes(model: Any, recipe: Quantization) -> dict[str, Scheme]:
     return {name: recipe.scheme for name, found in quantizers.items() if found is not None and found.is_enabled}
 
 
-def _head_name(model: Any) -> str:
-    head = model.get_output_embeddings()
-    return next(name for name, module in model.named_modules() if module is head)
-
-
 def _norm_weights(model: Any, description: Model) -> dict[str, torch.Tensor]:
     """For each linear layer that follows a norm, a copy of that norm's weight."""
     return {
@@ -132,19 +126,3 @@ def _norm_weights(model: Any, description: Model) -> dict[str, torch.Tensor]:
         for norm, siblings in block.normed_inputs
         for name in siblings.modules
     }
-
-
-def _export_head(model: Any, scheme: Scheme, output: Path) -> None:
-    """Round to nearest, apart from the body: ModelOpt would smooth it with the body's algorithm, and untie it."""
-    head = model.get_output_embeddings()
-    name = _head_name(model)
-    group = scheme.group
-    bound, layout = {"int8": (127, "int8_wo"), "int4": (7, "int4_awq"), "fp8": (FP8_MAX, "fp8_pc_pt")}[scheme.weights]
-    values, scales = [], []
-    for rows in head.weight.split(_HEAD_ROWS):
-        rows = rows.float()
-        peaks = rows.unflatten(1, (-1, group)).abs().amax(2) if group else rows.abs().amax(1)
-        scales.append(torch.where(peaks > 0, peaks / bound, 1.0))
-        values.append(to_quantized_weight(rows, scales[-1], layout, block_size=group))
-    tensors = {f"{name}.weight": torch.cat(values).cpu(), f"{name}.weight_scale": torch.cat(scales).cpu()}
-    save_file(tensors, output / HEAD_FILE)

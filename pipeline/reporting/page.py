@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import read_json
-from pipeline.goldens import conversation as dialogue
 from pipeline.goldens.arrays import first_difference, read_batches
+from pipeline.goldens.conversation import read_conversation
 from pipeline.goldens.replay import Replay
 from pipeline.manifest import Manifest
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.rendering import render
+from pipeline.results import Quality, Speed, Verdict
 from pipeline.runtime.runner import BASE
 from pipeline.text.tokenizer import Tokenizer
 
@@ -23,13 +23,13 @@ _LAYERS_SPARED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class Report:
     name: str
     manifest: Manifest
     tokenizer: Tokenizer
-    verdict: dict[str, Any]
-    quality: dict[str, Any]
-    speed: dict[str, Any]
+    verdict: Verdict
+    quality: Quality
+    speed: Speed
     kl_plot: list[dict[str, Any]]
     layer_plot: list[dict[str, Any]]
     golden: Path
@@ -48,22 +48,21 @@ class Pair:
     actual: tuple[str, str, str]
 
 
-def report_page(findings: Findings) -> str:
+def report_page(report: Report) -> str:
     curves: dict[str, list[tuple[float, float]]] = {}
-    for row in findings.kl_plot:
+    for row in report.kl_plot:
         curves.setdefault(row["comparison"], []).append((row["percentile"], row["kl"]))
-    talk = findings.golden / dialogue.FOLDER / dialogue.SUMMARY
     return render(
         "report.html",
-        **vars(findings),
+        **vars(report),
         curves=curves,
         percentiles=Axis.linear("share of tokens, best to worst (%)", [100]),
-        losses=Axis.decades("KL (nats)", [row["kl"] for row in findings.kl_plot]) if curves else None,
-        layers=findings.layer_plot[:_LAYERS_SHOWN],
-        sparing=sparing(findings.layer_plot, findings.manifest.recipe.exclude),
-        answers=list(_answers(findings)),
-        changes=list(_changes(findings)),
-        conversation=read_json(talk) if talk.exists() else None,
+        losses=Axis.decades("KL (nats)", [row["kl"] for row in report.kl_plot]) if curves else None,
+        layers=report.layer_plot[:_LAYERS_SHOWN],
+        sparing=sparing(report.layer_plot, report.manifest.recipe.exclude),
+        answers=list(_answers(report)),
+        changes=list(_changes(report)),
+        conversation=read_conversation(report.golden),
     )
 
 
@@ -90,14 +89,14 @@ def split_at(tokenizer: Tokenizer, ids: list[int], position: int | None) -> tupl
     return whole[:start], whole[start:end], whole[end:]
 
 
-def _answers(findings: Findings) -> Iterator[Pair]:
+def _answers(report: Report) -> Iterator[Pair]:
     """The best beam of each row, the adapters' first. Rows that say the same thing again are left out."""
-    found = findings.quality.get("goldens", {}).get("differences", ())
-    margins = {(at["adapter"], at["case"], at["batch"], at["row"]): at["margin"] for at in found if not at["beam"]}
-    references = read_batches(findings.reference_golden) if findings.reference_golden.is_dir() else []
+    found = report.quality.goldens.differences if report.quality.goldens else ()
+    margins = {(at.adapter, at.case, at.batch, at.row): at.margin for at in found if not at.beam}
+    references = read_batches(report.reference_golden) if report.reference_golden.is_dir() else []
     originals = {batch.name: batch.case for batch in references}
     seen = set()
-    for batch in sorted(read_batches(findings.golden), key=lambda batch: batch.adapter == BASE):
+    for batch in sorted(read_batches(report.golden), key=lambda batch: batch.adapter == BASE):
         beams, theirs = batch.sampling.num_beams, originals.get(batch.name)
         for row, prompt in enumerate(batch.prompts):
             actual = batch.case.answers[row][0]
@@ -115,19 +114,19 @@ def _answers(findings: Findings) -> Iterator[Pair]:
                 label=f"{batch.name} (best of {beams} beams)" if beams > 1 else batch.name,
                 prompt=prompt,
                 note=note,
-                expected=split_at(findings.tokenizer, expected, position) if expected else None,
-                actual=split_at(findings.tokenizer, actual, position),
+                expected=split_at(report.tokenizer, expected, position) if expected else None,
+                actual=split_at(report.tokenizer, actual, position),
             )
 
 
-def _changes(findings: Findings) -> Iterator[Pair]:
-    for outcome in findings.approved.outcomes if findings.approved else ():
+def _changes(report: Report) -> Iterator[Pair]:
+    for outcome in report.approved.outcomes if report.approved else ():
         if outcome.status != "equal":
             margin = "" if outcome.margin is None else f", where the engine's margin is {outcome.margin:.3g} logits"
             yield Pair(
                 label=outcome.name,
                 prompt=outcome.prompt,
                 note=f"{outcome.status}: {outcome.cause or f'parts at new token {outcome.position}{margin}'}",
-                expected=split_at(findings.tokenizer, outcome.expected, outcome.position),
-                actual=split_at(findings.tokenizer, outcome.actual, outcome.position),
+                expected=split_at(report.tokenizer, outcome.expected, outcome.position),
+                actual=split_at(report.tokenizer, outcome.actual, outcome.position),
             )

@@ -8,11 +8,13 @@ from typing import Any
 
 import yaml
 
-from pipeline.files import copy_files, write_json, write_text
+from pipeline.engines.registry import engine
+from pipeline.files import copy_files, write_text
 from pipeline.goldens.approval import GOLDENS, Approval, write_approved
-from pipeline.manifest import MANIFEST, Manifest, check_files
+from pipeline.manifest import MANIFEST, Manifest, check_files, read_manifest
 from pipeline.reporting.checksums import write_checksums
 from pipeline.reporting.rendering import render
+from pipeline.results import Quality, Speed, TotalDistance, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,33 +24,28 @@ class Release:
     golden: Path
     approval: Approval
     report: Path
-    metrics: dict[str, dict[str, Any]]  # `quality`, `speed` and `verdict`
+    quality: Quality
+    speed: Speed
+    verdict: Verdict
 
 
 def write_release(release: Release, folder: Path) -> None:
     manifest = release.manifest
     copy_files(release.engine, [MANIFEST, *manifest.files], folder)
     check_files(folder, manifest)
+    if read_manifest(folder) != manifest:
+        manifest.write(folder)  # with the project's run-time options
     write_approved(release.golden, release.approval, folder / GOLDENS)
     copy_files(release.report, ["index.html"], folder / "report")
-    for name, values in release.metrics.items():
-        write_json(folder / "metrics" / f"{name}.json", values)
+    release.quality.write(folder / "metrics/quality.json")
+    release.speed.write(folder / "metrics/speed.json")
+    release.verdict.write(folder / "metrics/verdict.json")
     write_text(folder / "README.md", model_card(release))
     write_checksums(folder, manifest)
 
 
 def commands(manifest: Manifest) -> list[str]:
-    """The serving command, and then any others that the engine names in its manifest."""
-    return [serve_command(manifest), *map(shlex.join, manifest.details.get("commands", ()))]
-
-
-def serve_command(manifest: Manifest) -> str:
-    """To be run in the engine's folder. An engine with a server of its own names it in its manifest."""
-    if "serve" in manifest.details:
-        return shlex.join(manifest.details["serve"])
-    if manifest.engine == "llama_cpp":
-        return f"llama-server --model model.gguf --ctx-size {manifest.limits.max_seq_len}"
-    return "enginesmith chat --engine_dir ."
+    return [shlex.join(command) for command in engine(manifest.engine).commands(manifest)]
 
 
 def model_card(release: Release) -> str:
@@ -62,7 +59,7 @@ def model_card(release: Release) -> str:
         "quantize": manifest.recipe.plain(),
         "engine": manifest.options | manifest.limits.plain(),
         "toolchain": manifest.toolchain,
-        "built_for": manifest.hardware,
+        "built_for": manifest.hardware.plain(),
     }
     return render(
         "model_card.md",
@@ -71,15 +68,13 @@ def model_card(release: Release) -> str:
         front_matter=yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False),
         recipe_yaml=yaml.safe_dump(recipe, sort_keys=False),
         commands="\n".join(commands(manifest)),
-        fidelity=_fidelity(release.metrics["quality"]),
-        **release.metrics,
+        fidelity=_fidelity(release.quality),
+        speed=release.speed,
+        verdict=release.verdict,
     )
 
 
-def _fidelity(quality: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """The totals by what they were measured with. Adapters come first: an engine that has one is run with it."""
-    adapters = quality.get("adapters", {})
-    totals = {f"With run-time adapter {uid}": adapters[uid]["total"] for uid in sorted(adapters, key=int)}
-    if "total" in quality:
-        totals["Base model" if adapters else "Value"] = quality["total"]
-    return totals
+def _fidelity(quality: Quality) -> dict[str, TotalDistance]:
+    """The totals by what they were measured with."""
+    base = "Base model" if quality.adapters else "Value"
+    return {base if uid is None else f"With run-time adapter {uid}": loss.total for uid, loss in quality.losses.items()}

@@ -1,62 +1,63 @@
 """The few lines that end a run."""
 
 from pathlib import Path
-from typing import Any
 
 from pipeline.goldens.arrays import read_batches
-from pipeline.reporting.page import Findings
+from pipeline.reporting.page import Report
+from pipeline.results import Loss, Quality, Speed, Verdict
 
 
-def summary(findings: Findings, files: dict[str, Path]) -> str:
+def summary(report: Report, files: dict[str, Path]) -> str:
     """With run-time adapters, the first one is what users get, so its answer and its loss come first."""
-    manifest, quality, speed, verdict = findings.manifest, findings.quality, findings.speed, findings.verdict
-    batches = read_batches(findings.golden)
+    manifest = report.manifest
+    speed = report.speed
+    losses = report.quality.losses
+    batches = read_batches(report.golden)
     sample = next((batch for batch in batches if batch.adapter == 0), batches[0])
     rows = []
     if manifest.adapters:
         rows.append(("adapter", _one_line(manifest.adapters[0].source)))
     rows.append(("prompt", _one_line(sample.prompts[0])))
     rows.append(("answer", _one_line(sample.answers[0][0])))
-    adapted = quality.get("adapters", {}).get("0")
-    rows.append(("KL", _loss(adapted or quality)))
-    if adapted:
-        rows.append(("base KL", _loss(quality)))
+    rows.append(("KL", _loss(losses.get(0) or losses.get(None))))
+    if 0 in losses:
+        rows.append(("base KL", _loss(losses[None])))
     rows.append(("speed", _speed(speed)))
-    rows.append(("size", f"{speed['engine_mb']:.0f} MB on disk, {speed['peak_memory_mb']:.0f} MB in memory"))
+    rows.append(("size", f"{speed.engine_mb:.0f} MB on disk, {speed.peak_memory_mb:.0f} MB in memory"))
     rows += [(label, path.as_posix()) for label, path in files.items()]
-    rows.append(("checked", _checked(verdict, quality)))
+    rows.append(("checked", _checked(report.verdict, report.quality)))
     reasons: dict[str, list[str]] = {}
-    for skipped in verdict["not_run"]:
-        reasons.setdefault(skipped["reason"], []).append(skipped["name"])
+    for skipped in report.verdict.not_run:
+        reasons.setdefault(skipped.reason, []).append(skipped.name)
     rows += [("not run", f"{', '.join(names)}: {reason}") for reason, names in reasons.items()]
-    rows += [("warning", _printable(warning)) for warning in verdict["warnings"]]
-    title = f"{findings.name}, {manifest.recipe.format}, on {manifest.engine}"
+    rows += [("warning", _printable(warning)) for warning in report.verdict.warnings]
+    title = f"{report.name}, {manifest.recipe.format}, on {manifest.engine}"
     return "\n".join([title, *(f"  {label:<8}{text}" for label, text in rows)]) + "\n"
 
 
-def _loss(metrics: dict[str, Any]) -> str:
-    if "total" not in metrics:
+def _loss(loss: Loss | None) -> str:
+    if loss is None:
         return "not measured"
-    total = metrics["total"]
-    parts = [f"{part} {metrics[part]['kl']:.2g}" for part in ("quantization", "engine") if part in metrics]
-    split = f" ({', '.join(parts)})" if parts else ""
-    return f"{total['kl']:.2g}{split}; the same top token at {total['top1']:.1%} of positions"
+    split = ""
+    if loss.quantization and loss.engine:
+        split = f" (quantization {loss.quantization.kl:.2g}, engine {loss.engine.kl:.2g})"
+    return f"{loss.total.kl:.2g}{split}; the same top token at {loss.total.top1:.1%} of positions"
 
 
-def _speed(speed: dict[str, Any]) -> str:
-    rate = f"{speed['decode_tokens_per_s']:.0f} tokens/s"
-    if speed.get("speedup_note"):
-        return f"{rate}; no ratio to transformers: {speed['speedup_note']}"
-    return f"{rate}, {speed['speedup']:.1f} times transformers" if "speedup" in speed else rate
+def _speed(speed: Speed) -> str:
+    rate = f"{speed.decode_tokens_per_s:.0f} tokens/s"
+    if speed.speedup_note:
+        return f"{rate}; no ratio to transformers: {speed.speedup_note}"
+    return rate if speed.speedup is None else f"{rate}, {speed.speedup:.1f} times transformers"
 
 
-def _checked(verdict: dict[str, Any], quality: dict[str, Any]) -> str:
+def _checked(verdict: Verdict, quality: Quality) -> str:
     """The kinds of check that ran."""
     words = {"total": "fidelity", "engine": "fidelity", "speedup": "speed", "approved": "approved goldens"}
-    if "positions" in quality:
-        words["far"] = f"{quality['positions']['checked']} positions"
-    kinds = [check["name"].partition(".")[0] for check in verdict["checks"]]
-    ran = (kind for kind in kinds if kind != "approved" or verdict["approved_replayed"])
+    if quality.positions:
+        words["far"] = f"{quality.positions.checked} positions"
+    kinds = [check.name.partition(".")[0] for check in verdict.checks]
+    ran = (kind for kind in kinds if kind != "approved" or verdict.approved_replayed)
     return ", ".join(dict.fromkeys(words.get(kind, kind) for kind in ran))
 
 

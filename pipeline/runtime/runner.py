@@ -170,7 +170,7 @@ class Runner(ABC):
         if prompt.virtual is not None and not self.prompt_table:
             raise UnsupportedError(
                 "This engine takes no prompt table.",
-                "Use engine=aoti, or engine=tensorrt_llm with engine.max_prompt_embedding_table_size.",
+                "docs/engines.md lists the engines that take one, and what they need for it.",
             )
 
     def check_ids(self, ids: Sequence[int], label: str) -> None:

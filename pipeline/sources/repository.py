@@ -1,11 +1,12 @@
 """Which files of a model or adapter repository are needed, be it on the hub or in a folder."""
 
-import json
 import zipfile
 from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import InputError
 from pipeline.files import read_json
@@ -107,13 +108,9 @@ def _checked(folder: Path, names: list[str]) -> list[str]:
 
 
 def _is_whole(path: Path) -> bool:
-    """A safetensors file is 8 bytes of header length, a JSON header, and exactly the data that it lists."""
-    size = path.stat().st_size
-    with path.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        try:
-            header = json.loads(stream.read(length)) if length < min(size, 100 << 20) else None
-            ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]  # type: ignore[union-attr]
-        except (ValueError, AttributeError, KeyError, TypeError):
-            return False
-    return size == 8 + length + max(ends, default=0)
+    """Opening it checks that it holds exactly the data that its header lists."""
+    try:
+        with safe_open(path, "numpy"):
+            return True
+    except SafetensorError:
+        return False

@@ -1,13 +1,12 @@
-"""LoRA adapters. Those to be merged lie apart from those for run time, so `quantize` can depend on them alone."""
+"""LoRA adapters. Those to be merged lie apart from those for run time, so `calibrate` can depend on them alone."""
 
 from pipeline.files import write_json
 from pipeline.sources.fetching import fetch
 from pipeline.specs import AdaptersSpec
-from pipeline.workspace import ADAPTERS, WORK, output, read_spec
+from pipeline.workspace import ADAPTERS, WORK, output
 
 
-def run() -> None:
-    spec = read_spec("adapters", AdaptersSpec)
+def run(spec: AdaptersSpec) -> None:
     with output(ADAPTERS) as folder:
         for mode, repositories in (("merged", spec.merged), ("runtime", spec.runtime)):
             write_json(folder / mode / "index.json", {"count": len(repositories)})

@@ -6,8 +6,10 @@ from typing import Any
 
 from pipeline.console import log
 from pipeline.errors import ConfigError, InputError
+from pipeline.experiments.lockfile import declared_stages
 from pipeline.files import read_json, write_json
 from pipeline.goldens.approval import GOLDENS
+from pipeline.graph import CACHED, DISPOSABLE, downstream, inlined
 from pipeline.planning.inputs import EVERY_FILE, Inputs
 from pipeline.planning.overlaps import refuse_files_in_outputs, refuse_settings_in_outputs
 from pipeline.planning.params import config_files, settle_params
@@ -16,7 +18,7 @@ from pipeline.planning.plan import Plan, make_plan
 from pipeline.planning.resources import estimate, shortages
 from pipeline.publishing import finish_replacing
 from pipeline.sources.locations import home_root, locate
-from pipeline.workspace import ARTIFACTS, CONF, DISPOSABLE, INPUTS, MEMO, OVERRIDES, PARAMS, REVISIONS, SPECS
+from pipeline.workspace import ARTIFACTS, CONF, INPUTS, MEMO, OVERRIDES, PARAMS, PIPELINE, REVISIONS, SPECS
 
 _SHOWN = 6
 _LARGE_GB = 5
@@ -41,8 +43,9 @@ def run() -> None:
         plan = make_plan(settled.params, CONF, pins)
     except ConfigError as error:
         raise _with_places(error, settled.params) from error
-    specs = {stage: spec.plain() for stage, spec in plan.specs.items()}
-    folders = pins.folders | {locate(specs["report"]["approved_folder"]): EVERY_FILE}
+    declared = declared_stages(PIPELINE)
+    specs = {stage: spec.plain() for stage, spec in plan.specs_for(declared).items()}
+    folders = pins.folders | {locate(plan.specs["report"].plain()["approved_folder"]): EVERY_FILE}
     refuse_files_in_outputs([*config_files(CONF), *folders, *pins.files], DISPOSABLE)
     write_json(REVISIONS, revisions)
     if plan.evaluates_on_calibration_text:
@@ -53,7 +56,7 @@ def run() -> None:
     changed = [stage for stage, spec in specs.items() if _write_spec(stage, spec)]
     Inputs.of(settled.params, specs, pins.files, folders).write(INPUTS)
     if changed:
-        _check_resources(plan, changed)
+        _check_resources(plan, changed, declared)
 
 
 def _write_spec(stage: str, spec: dict[str, Any]) -> bool:
@@ -76,13 +79,13 @@ def _changes(old: Any, new: Any, key: str) -> list[str]:
         return [line for name in names for line in _changes(old.get(name), new.get(name), f"{key}.{name}")]
     if old == new:
         return []
-    digest = key.startswith(".code.") or len(f"{old}{new}") > 70
+    digest = ".code." in key or len(f"{old}{new}") > 70
     return [key[1:] if digest else f"{key[1:]} ({old} -> {new})"]
 
 
-def _check_resources(plan: Plan, changed: list[str]) -> None:
-    downstream = {"download": ["quantize", "reference", "build"], "quantize": ["build"]}
-    needed = estimate(plan, {*changed, *(later for stage in changed for later in downstream.get(stage, []))})
+def _check_resources(plan: Plan, changed: list[str], declared: list[str]) -> None:
+    inside = (other for name in changed for other in inlined(CACHED[name], declared))
+    needed = estimate(plan, downstream({*changed, *inside}))
     if max(needed.disk_gb, needed.memory_gb, needed.gpu_gb) > _LARGE_GB:
         gpu = f", {needed.gpu_gb:.0f} GB of GPU memory" if needed.gpu_gb else ""
         log.info(

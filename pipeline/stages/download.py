@@ -1,13 +1,18 @@
-"""One set of weights and the tokenizer, verified."""
+"""One set of weights and the tokenizer, verified.
 
+No code is in this stage's key, so a change in what it writes needs a new field in its spec.
+"""
+
+from pipeline.files import write_json
 from pipeline.sources.fetching import fetch
+from pipeline.sources.identity import network_identity
 from pipeline.sources.repository import local_files
 from pipeline.specs import DownloadSpec
-from pipeline.workspace import MODEL, WORK, output, read_spec
+from pipeline.workspace import MODEL, WEIGHTS, WORK, output
 
 
-def run() -> None:
-    spec = read_spec("download", DownloadSpec)
+def run(spec: DownloadSpec) -> None:
     with output(MODEL) as folder:
         fetch(spec.model, folder, WORK / "hub")
         local_files(folder)
+        write_json(folder / WEIGHTS.name, network_identity(spec.model, folder))

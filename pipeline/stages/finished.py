@@ -1,17 +1,17 @@
 """The workspace's finished build, for the commands that approve, verify or ship it."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pipeline.errors import ArtifactError
 from pipeline.experiments.lockfile import LOCK, locked_outputs, read_workspace, unfinished_stage
 from pipeline.experiments.outputs import differing, distrust
-from pipeline.files import folder_files, read_json, sha256
+from pipeline.files import folder_files, sha256
 from pipeline.goldens.approval import Approval, describe_build, write_approved
 from pipeline.manifest import Manifest, read_manifest
 from pipeline.planning.inputs import GONE, Inputs
+from pipeline.results import Verdict
 from pipeline.specs import GoldenSpec, ReportSpec
 from pipeline.stages.guards import changed_sections
 from pipeline.workspace import (
@@ -31,8 +31,8 @@ _SHIPPED_STAGES = ("build", "golden", "evaluate", "benchmark", "report")
 
 @dataclass(frozen=True)
 class Build:
-    manifest: Manifest
-    verdict: dict[str, Any]
+    manifest: Manifest  # with the run-time options that it was measured with
+    verdict: Verdict
     golden: Path
     approval: Approval  # what to record beside a copy of `golden`
     approved_folder: Path
@@ -55,10 +55,12 @@ def finished_build() -> Build:
         raise ArtifactError(f"{absent[0]} is missing.", "Run `dvc pull build golden report`, or `dvc repro`.")
     spec = read_spec("golden", GoldenSpec)
     manifest = read_manifest(ENGINE)
+    if spec.threads:
+        manifest = replace(manifest, options=manifest.options | {"threads": spec.threads})
     settings = spec.golden.plain() | {"conversation": spec.conversation and spec.conversation.plain()}
     approval = describe_build(spec.name, manifest, spec.hardware, settings)
     approved_folder = Path(read_spec("report", ReportSpec).approved_folder)
-    return Build(manifest, read_json(VERDICT), golden_folder(), approval, approved_folder, hashes)
+    return Build(manifest, Verdict.read(VERDICT), golden_folder(), approval, approved_folder, hashes)
 
 
 def checked_outputs() -> dict[str, str]:

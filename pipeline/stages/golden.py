@@ -8,13 +8,17 @@ from pipeline.sources.locations import locate
 from pipeline.specs import GoldenSpec
 from pipeline.text.prompts import read_prompts, read_turns
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.workspace import ENGINE, GOLDEN, output, read_spec
+from pipeline.workspace import ENGINE, GOLDEN, output
 
 
-def run() -> None:
-    spec = read_spec("golden", GoldenSpec)
-    with working("Generating the goldens"), output(GOLDEN) as folder, open_engine(ENGINE) as runner:
-        tokenizer, prompts = Tokenizer.read(ENGINE), read_prompts(locate(spec.golden.prompts), runner.end_ids[0])
+def run(spec: GoldenSpec) -> None:
+    with (
+        working("Generating the goldens"),
+        output(GOLDEN) as folder,
+        open_engine(ENGINE, threads=spec.threads) as runner,
+    ):
+        tokenizer = Tokenizer.read(ENGINE)
+        prompts = read_prompts(locate(spec.golden.prompts), runner.end_ids[0])
         make_goldens(runner, tokenizer, prompts, spec.golden, folder / spec.name)
         if (talk := spec.conversation) and talk.source:
             turns = read_turns(locate(talk.source))[: talk.turns]

@@ -5,7 +5,6 @@ stage's output is not as `configure` and `dvc.lock` describe it. The gate answer
 """
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,13 +14,14 @@ from pipeline.console import log
 from pipeline.errors import ArtifactError, EnginesmithError, InputError
 from pipeline.experiments.lockfile import earlier_stages, locked_outputs
 from pipeline.experiments.outputs import differing, distrust
-from pipeline.files import read_json
+from pipeline.files import read_json, remove
+from pipeline.graph import CACHED
 from pipeline.memo import identity
 from pipeline.planning.code import code_file, file_digest
 from pipeline.planning.inputs import Inputs, settings_digests
 from pipeline.planning.params import present_params, stored_params
 from pipeline.sources.locations import as_written, home_root, route
-from pipeline.workspace import CONF, INPUTS, MEMO, OUTPUT_MEMO, OUTPUTS, OVERRIDES, PARAMS, SPECS
+from pipeline.workspace import CONF, INPUTS, MEMO, OUTPUT_MEMO, OVERRIDES, PARAMS, SPECS
 
 _AGAIN = "Nothing was cached from it. Run `dvc repro` again."
 
@@ -52,7 +52,7 @@ def guarded(stage: str) -> Iterator[None]:
             if _state(path) != state:
                 raise InputError(f"{as_written(path)} was written to while `{stage}` ran.", _AGAIN)
         for path, digest in code.items():
-            if not path.is_file() or file_digest(path) != digest:
+            if not path.is_file() or file_digest(path, home_root() / MEMO) != digest:
                 raise InputError(f"{as_written(path)} has changed since `configure` read it.", _AGAIN)
         _check_outputs_before(stage)
 
@@ -92,7 +92,7 @@ def _check_files(inputs: Inputs, stage: str | None) -> None:
 def _check_outputs_before(stage: str) -> None:
     if not run_by_dvc():
         return
-    recorded = locked_outputs(earlier_stages(stage) & OUTPUTS.keys())
+    recorded = locked_outputs(earlier_stages(stage) & CACHED.keys())
     if names := differing(recorded, OUTPUT_MEMO):
         for name in names:
             distrust(name, recorded[name])
@@ -105,16 +105,19 @@ def _release_damaged_outputs() -> None:
     """After this DVC sees the damage for itself, and restores or rebuilds the output later in the same run."""
     if not run_by_dvc():
         return
-    recorded = locked_outputs(OUTPUTS)
+    recorded = locked_outputs(CACHED)
     for name in differing(recorded, OUTPUT_MEMO):
         if distrust(name, recorded[name]):
             log.warning("%s was damaged, in DVC's cache too. It will be made again.", name)
 
 
 def _code(stage: str) -> dict[Path, str]:
-    spec = SPECS / f"{stage}.json"
-    digests = read_json(spec)["code"] if run_by_dvc() and spec.exists() else {}
-    return {code_file(name): digest for name, digest in digests.items()}
+    path = SPECS / f"{stage}.json"
+    if not (run_by_dvc() and path.exists()):
+        return {}
+    spec = read_json(path)
+    specs = (spec, *spec.get("runs", {}).values())
+    return {code_file(name): digest for spec in specs for name, digest in spec["code"].items()}
 
 
 def _state(path: Path) -> list[Any]:
@@ -125,8 +128,5 @@ def _state(path: Path) -> list[Any]:
 
 
 def _discard_outputs(stage: str) -> None:
-    for output in OUTPUTS[stage]:
-        if output.is_dir():
-            shutil.rmtree(output)
-        else:
-            output.unlink(missing_ok=True)
+    for output in CACHED[stage].writes:
+        remove(output)

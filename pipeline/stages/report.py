@@ -3,12 +3,13 @@
 from pipeline import workspace
 from pipeline.console import working
 from pipeline.errors import EnginesmithError
-from pipeline.evaluation.verdict import Check, judge
-from pipeline.files import read_json, write_json, write_text
+from pipeline.evaluation.verdict import judge
+from pipeline.files import read_json, write_text
 from pipeline.goldens.replay import Replay
 from pipeline.manifest import read_manifest
-from pipeline.reporting.page import Findings, report_page
+from pipeline.reporting.page import Report, report_page
 from pipeline.reporting.summary import summary
+from pipeline.results import Check, Quality, Speed
 from pipeline.sources.locations import locate
 from pipeline.specs import ReportSpec
 from pipeline.text.tokenizer import Tokenizer
@@ -18,11 +19,13 @@ from pipeline.workspace import ENGINE, KL_PLOT, LAYER_PLOT, QUALITY, REFERENCE, 
 PAGE = "index.html"
 
 
-def run() -> None:
-    spec, manifest = workspace.read_spec("report", ReportSpec), read_manifest(ENGINE)
-    quality, speed, golden = read_json(QUALITY), read_json(SPEED), workspace.golden_folder()
-    approved, check = _replay_approved(spec.approved_folder) if spec.approved_files else (None, None)
-    findings = Findings(
+def run(spec: ReportSpec) -> None:
+    manifest = read_manifest(ENGINE)
+    quality = Quality.read(QUALITY)
+    speed = Speed.read(SPEED)
+    golden = workspace.golden_folder()
+    approved, check = _replay_approved(spec.approved_folder, spec.threads) if spec.approved_files else (None, None)
+    report = Report(
         name=spec.name,
         manifest=manifest,
         tokenizer=Tokenizer.read(ENGINE),
@@ -37,17 +40,16 @@ def run() -> None:
     )
     files = {"engine": ENGINE, "goldens": golden, "report": REPORT / PAGE}
     with workspace.output(REPORT) as folder:
-        write_text(folder / PAGE, report_page(findings))
-        text = summary(findings, files)
-        write_text(folder / SUMMARY.name, text)
-    write_json(VERDICT, findings.verdict)
+        write_text(folder / PAGE, report_page(report))
+        write_text(folder / SUMMARY.name, summary(report, files))
+    report.verdict.write(VERDICT)
 
 
-def _replay_approved(folder: str) -> tuple[Replay | None, Check]:
+def _replay_approved(folder: str, threads: int | None) -> tuple[Replay | None, Check]:
     """Goldens that cannot be replayed fail the verdict and not the stage, so that new ones can be approved."""
     try:
         with working(f"Replaying {folder}"):
-            replay = verify_engine(ENGINE, locate(folder))
+            replay = verify_engine(ENGINE, locate(folder), threads=threads)
     except EnginesmithError as error:
         problem = error.problem.replace(str(locate(folder)), folder)
         reason = f"{folder} cannot be replayed: {problem} `enginesmith approve` replaces it"

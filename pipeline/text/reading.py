@@ -1,14 +1,18 @@
 """Text and JSON Lines files, as people save them."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from pipeline.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 Message = dict[str, str]
 
 
@@ -21,16 +25,19 @@ def check_size(path: Path, limit_mb: int) -> None:
         )
 
 
+def decode(data: bytes, where: str) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with its byte order mark. No legacy code page is guessed."""
+    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    text = str(found.best()) if found else None
+    if text is None or "\0" in text:
+        raise InputError(f"{where}: this is not UTF-8 text, nor UTF-16 with a byte order mark.", "Save it as UTF-8.")
+    return text
+
+
 def read_text(path: Path, limit_mb: int) -> str:
     """UTF-8, UTF-16 or UTF-32, with any line ends, which come back as `\\n`. DOS's end-of-file mark is dropped."""
     check_size(path, limit_mb)
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from error
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    return re.sub(r"\r+\n|\r", "\n", decode(path.read_bytes(), str(path))).rstrip("\x1a")
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -8,22 +8,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines import registry
-from pipeline.engines.opening import load_adapters, open_engine
+from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import read_json
 from pipeline.manifest import read_manifest
 from pipeline.models.family import describe
 from pipeline.models.features import Feature
-from pipeline.runtime.decoding import log_softmax
-from pipeline.runtime.runner import Prompt, Sampling
+from pipeline.runtime.runner import Prompt
 from tests.support import tiny
 from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support.targets import REAL_TENSORRT_LLM, TARGETS
 from tests.support.zoo import LIMITS, recipe_for
-
 
 
 @pytest.fixture(params=TARGETS)

@@ -11,7 +11,7 @@ import pytest
 from pipeline.goldens.arrays import Case
 from pipeline.manifest import read_manifest
 from pipeline.reporting.charts import Axis
-from pipeline.reporting.page import Findings, report_page, split_at
+from pipeline.reporting.page import Report, report_page, split_at
 from pipeline.sources.origin import Origin
 from pipeline.text.tokenizer import Tokenizer
 
@@ -33,9 +33,9 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def findings(built_project):
+def report(built_project):
     artifacts = built_project.root / "artifacts"
-    return Findings(
+    return Report(
         name="tiny",
         manifest=read_manifest(artifacts / "engine"),
         tokenizer=Tokenizer.read(artifacts / "engine"),
@@ -48,24 +48,24 @@ def findings(built_project):
     )
 
 
-def test_the_page_is_self_contained_and_shows_the_metrics(built_project, findings):
+def test_the_page_is_self_contained_and_shows_the_metrics(built_project, report):
     html = built_project.read("artifacts/report/index.html")
     page = Page(html)
     assert not {"script", "link", "img"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert "url(" not in html and page.tags.count("polyline") == 3
-    losses = [f"{findings.quality[part]['kl']:.3g}" for part in ("total", "quantization", "engine")]
-    facts = [findings.layer_plot[0]["layer"], findings.speed["hardware"], findings.manifest.toolchain["openvino"]]
-    assert all(text in page.text for text in ["Passed", *findings.verdict["reasons"], *losses, *facts])
+    losses = [f"{report.quality[part]['kl']:.3g}" for part in ("total", "quantization", "engine")]
+    facts = [report.layer_plot[0]["layer"], report.speed["hardware"], report.manifest.toolchain["openvino"]]
+    assert all(text in page.text for text in ["Passed", *report.verdict["reasons"], *losses, *facts])
 
 
-def test_prompts_answers_and_names_stay_text_and_the_first_difference_is_marked(findings, tmp_path):
+def test_prompts_answers_and_names_stay_text_and_the_first_difference_is_marked(report, tmp_path):
     for side, answer in (("golden", f"the river {MARKUP}"), ("reference", "the stone")):
-        Case([[5]], [[findings.tokenizer.encode(answer, special_tokens=False)]]).write(tmp_path / side, 0)
+        Case([[5]], [[report.tokenizer.encode(answer, special_tokens=False)]]).write(tmp_path / side, 0)
     entry = {"case": "BS1-BM1", "adapter": -1, "sampling": {"num_beams": 1}, "prompts": [f"Say {MARKUP}"]}
     (tmp_path / "golden/golden.json").write_text(json.dumps({"cases": [entry]}))
-    manifest = replace(findings.manifest, origin=Origin(source=f"From {MARKUP}", license=MARKUP))
+    manifest = replace(report.manifest, origin=Origin(source=f"From {MARKUP}", license=MARKUP))
     html = report_page(
-        replace(findings, manifest=manifest, golden=tmp_path / "golden", reference_golden=tmp_path / "reference")
+        replace(report, manifest=manifest, golden=tmp_path / "golden", reference_golden=tmp_path / "reference")
     )
     page = Page(html)
     assert not {"script", "img"} & set(page.tags)
@@ -74,21 +74,21 @@ def test_prompts_answers_and_names_stay_text_and_the_first_difference_is_marked(
     assert " stone".startswith(original) and " river".startswith(engine) and original != engine
 
 
-def test_a_mark_never_splits_or_loses_a_character(findings):
-    ids = findings.tokenizer.encode("é漢字 river", special_tokens=False)
+def test_a_mark_never_splits_or_loses_a_character(report):
+    ids = report.tokenizer.encode("é漢字 river", special_tokens=False)
     for position in range(len(ids)):
-        parts = split_at(findings.tokenizer, ids, position)
+        parts = split_at(report.tokenizer, ids, position)
         assert "".join(parts) == "é漢字 river" and parts[1]
 
 
-def test_the_page_needs_no_reference_baseline_or_simulation(findings, tmp_path):
-    speed = {key: value for key, value in findings.speed.items() if key not in ("baseline", "speedup")}
-    verdict = findings.verdict | {"fidelity_measured": False, "checks": []}
-    bare = replace(findings, quality={}, speed=speed, verdict=verdict, kl_plot=[], layer_plot=[])
+def test_the_page_needs_no_reference_baseline_or_simulation(report, tmp_path):
+    speed = {key: value for key, value in report.speed.items() if key not in ("baseline", "speedup")}
+    verdict = report.verdict | {"fidelity_measured": False, "checks": []}
+    bare = replace(report, quality={}, speed=speed, verdict=verdict, kl_plot=[], layer_plot=[])
     assert "Fidelity was not measured" in report_page(replace(bare, reference_golden=tmp_path / "absent"))
-    quality = {key: value for key, value in findings.quality.items() if key not in ("quantization", "engine")}
+    quality = {key: value for key, value in report.quality.items() if key not in ("quantization", "engine")}
     quality["adapters"] = {"0": {"total": quality["total"]}}
-    html = report_page(replace(findings, quality=quality, layer_plot=[]))
+    html = report_page(replace(report, quality=quality, layer_plot=[]))
     assert "cannot be split" in html and "lora-0 total" in html
 
 

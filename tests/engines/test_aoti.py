@@ -15,8 +15,8 @@ from pipeline.errors import InputError, UnsupportedError
 from pipeline.limits import Limits
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt
-from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support import tiny
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support.zoo import recipe_for
 
 

@@ -10,16 +10,17 @@ import pytest
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.building import build_engine
+from pipeline.engines.jobs import load_adapters
 from pipeline.engines.llama_cpp.engine import ENGINE
-from pipeline.engines.opening import load_adapters, open_engine
+from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
 from pipeline.formats import CheckpointRequirements
 from pipeline.limits import Limits
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt
 from pipeline.text.tokenizer import Tokenizer
-from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support import tiny
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support.targets import TARGETS
 from tests.support.zoo import LIMITS, engine_options, recipe_for, target_for
 

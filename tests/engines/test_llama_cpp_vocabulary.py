@@ -9,8 +9,8 @@ from pipeline.engines.llama_cpp.engine import ENGINE
 from pipeline.engines.opening import open_engine
 from pipeline.manifest import read_manifest
 from pipeline.text.tokenizer import Tokenizer
-from tests.support.comparing import GREEDY, PROMPTS, beams
 from tests.support import tiny
+from tests.support.comparing import GREEDY, PROMPTS, beams
 from tests.support.targets import TARGETS
 from tests.support.zoo import LIMITS, engine_options
 

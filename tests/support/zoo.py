@@ -31,7 +31,9 @@ def engine_options(name, **changes):
 
 
 def recipe_for(format="none", **changes):
-    return Quantization(**{"format": format, "group_size": 32 if "4" in format and format != "nvfp4" else None} | changes)
+    return Quantization(
+        **{"format": format, "group_size": 32 if "4" in format and format != "nvfp4" else None} | changes
+    )
 
 
 def target_for(model, options, recipe, limits=LIMITS, adapters=()):

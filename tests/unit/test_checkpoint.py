@@ -30,8 +30,8 @@ from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Prompt, Sampling
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.text.tokenizer_import import import_tokenizer
-from tests.support.comparing import TEXT, kl
 from tests.support import tiny
+from tests.support.comparing import TEXT, kl
 from tests.support.zoo import recipe_for
 
 

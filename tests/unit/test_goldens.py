@@ -19,8 +19,8 @@ from pipeline.settings import GoldenSettings
 from pipeline.specs import Thresholds
 from pipeline.text.prompts import PromptEntry
 from pipeline.text.tokenizer import Tokenizer
-from tests.support.comparing import kl
 from tests.support import tiny
+from tests.support.comparing import kl
 from tests.support.zoo import recipe_for
 
 TOKENS = st.lists(st.integers(0, 4), min_size=1, max_size=5)  # so that the fill is often a real token too

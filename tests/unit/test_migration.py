@@ -13,8 +13,8 @@ from pipeline.engines.opening import open_engine
 from pipeline.files import read_json, sha256, write_json
 from pipeline.manifest import read_manifest
 from pipeline.models.decoder import Opaque
-from tests.support.comparing import TEXT
 from tests.support import tiny
+from tests.support.comparing import TEXT
 from tests.support.project import ROOT
 
 

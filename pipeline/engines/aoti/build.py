@@ -13,8 +13,7 @@ from pipeline.engines.aoti.compiling import Compiler
 from pipeline.engines.aoti.described import DescribedModel, lora_ranks, lora_weights
 from pipeline.engines.aoti.engine import Options, require_compiler
 from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Plan, Setup, Weights, layer_file
-from pipeline.engines.building import BuildJob
-from pipeline.engines.opening import load_adapters
+from pipeline.engines.jobs import BuildJob, load_adapters
 from pipeline.formats import FLOAT, Quantization
 from pipeline.models.decoder import Decoder
 from pipeline.models.lora import Adapter

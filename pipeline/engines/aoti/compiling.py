@@ -55,7 +55,7 @@ class Compiler:
             setup.dtype,
             hidden,
             machine.versions("torch", "triton", "transformers"),
-            machine.hardware(setup.device),
+            machine.hardware(setup.device).plain(),
             [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
         ]
 

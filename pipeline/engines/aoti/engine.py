@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline import machine
 from pipeline.engines.aoti.tolerances import default_engine_kl
@@ -15,6 +15,10 @@ from pipeline.limits import Limits
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
 from pipeline.records import Device, Dtype
+
+if TYPE_CHECKING:
+    from pipeline.engines.jobs import BuildJob, OpenJob
+    from pipeline.runtime.runner import Runner
 
 MOST_ROWS = 512
 _OLDEST_SM, _OLDEST_FP8_SM = 80, 89
@@ -67,7 +71,7 @@ class Options(EngineOptions):
 
 
 def require_compiler() -> None:
-    """Only a build needs one, so this is not among the engine's lacks, which would also refuse to open it."""
+    """Only a build needs one, so this is not part of `missing`, which would also refuse to open it."""
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise UnsupportedError(
             f"engine=aoti compiles C++, but {compiler} is not on the PATH.",
@@ -117,7 +121,8 @@ class Aoti(Engine[Options]):
         return options.resolved_device
 
     def toolchain(self, options: Options) -> dict[str, str]:
-        return machine.versions("torch", "transformers", *["triton"] * (self.device(options) == "cuda"))
+        kernels = ["triton"] if self.device(options) == "cuda" else []
+        return machine.versions("torch", "transformers", *kernels)
 
     def portable(self, options: Options) -> bool:
         return False
@@ -128,6 +133,16 @@ class Aoti(Engine[Options]):
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         return default_engine_kl(target)
+
+    def build(self, job: "BuildJob[Options]") -> dict[str, Any]:
+        from pipeline.engines.aoti.build import build
+
+        return build(job)
+
+    def open(self, job: "OpenJob[Options]") -> "Runner":
+        from pipeline.engines.aoti.runner import open_runner
+
+        return open_runner(job)
 
 
 def _check_gpu(target: Target[Options]) -> None:

@@ -16,7 +16,7 @@ from pipeline.engines.aoti.described import lora_weights
 from pipeline.engines.aoti.engine import Options
 from pipeline.engines.aoti.linears import in_order, look_up, place
 from pipeline.engines.aoti.plan import CHUNK, ENTRY_FILE, HEAD_FILE, Plan, Step, Weights, layer_file, program_file
-from pipeline.engines.opening import OpenJob, load_adapters
+from pipeline.engines.jobs import OpenJob, load_adapters
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
 from pipeline.manifest import Manifest
 from pipeline.models.lora import Adapter
@@ -28,33 +28,32 @@ _REBUILD = "Build it again here with `dvc repro`."
 
 def open_runner(job: OpenJob[Options]) -> Runner:
     _check_machine(job.folder, job.manifest)
+    if job.options.threads != "auto":
+        torch.set_num_threads(job.options.threads)
     return SteppingRunner(AotiStepper(job), job.manifest, len(job.adapters))
 
 
 def _check_machine(folder: Path, manifest: Manifest) -> None:
     """Native code for another torch or processor would crash rather than fail."""
-    built, torch_here = manifest.hardware, machine.version("torch")
+    built = manifest.hardware
+    torch_here = machine.version("torch")
     if manifest.toolchain["torch"] != torch_here:
         raise UnsupportedError(
             f"{folder} was compiled with torch {manifest.toolchain['torch']}, but this is torch {torch_here}.",
             f"Install that version. {_REBUILD}",
         )
-    if built["device"] == "cuda":
+    if built.device == "cuda":
         here = machine.gpus()[0] if machine.gpus() and torch.cuda.is_available() else None
-        if here is None or str(here.sm) != built["sm"]:
+        if here is None or str(here.sm) != built.sm:
             found = f"{here.name} (sm_{here.sm})" if here else "no usable GPU"
             raise UnsupportedError(
-                f"{folder} was compiled for {built['name']} (sm_{built['sm']}), but this machine has {found}.", _REBUILD
+                f"{folder} was compiled for {built.name} (sm_{built.sm}), but this machine has {found}.", _REBUILD
             )
-    elif lacking := _extensions(built["name"]) - _extensions(machine.cpu()):
+    elif lacking := built.extensions - machine.hardware("cpu").extensions:
         raise UnsupportedError(
-            f"{folder} was compiled for {built['name']}, but this processor lacks {', '.join(sorted(lacking))}.",
+            f"{folder} was compiled for {built.name}, but this processor lacks {', '.join(sorted(lacking))}.",
             _REBUILD,
         )
-
-
-def _extensions(cpu: str) -> set[str]:
-    return set(cpu.rpartition("(")[2].rstrip(")").split())
 
 
 class Entry:
@@ -161,7 +160,7 @@ class AotiStepper(Stepper):
         self._cache.evict(keep, drop, frequencies)
 
     def memory_mb(self) -> float | None:
-        return torch.cuda.max_memory_reserved() / 2**20 if self._setup.cuda else None
+        return torch.cuda.max_memory_reserved() / 1e6 if self._setup.cuda else None
 
     def close(self) -> None:
         if self._setup.cuda:

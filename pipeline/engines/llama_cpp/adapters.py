@@ -7,10 +7,10 @@ import gguf
 import torch
 from safetensors.numpy import load_file, save_file
 
+from pipeline.engines.jobs import LORA, load_adapters
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.tensors import add_floats, writing
-from pipeline.engines.opening import LORA, load_adapters
 from pipeline.models.decoder import Decoder
 
 _GAINS_FILE = "gains.safetensors"

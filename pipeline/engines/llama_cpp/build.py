@@ -10,7 +10,7 @@ import torch
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import track, working
-from pipeline.engines.building import BuildJob
+from pipeline.engines.jobs import BuildJob
 from pipeline.engines.llama_cpp.adapters import convert_adapters, keep_gains
 from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.folding import RowGains

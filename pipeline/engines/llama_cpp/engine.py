@@ -1,17 +1,26 @@
 """What the llama.cpp engine takes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
-from pipeline.engines.base import Capabilities, Engine, Target
+from pipeline.engines.base import Capabilities, Engine, OwnFormat, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
-from pipeline.engines.llama_cpp.tolerances import default_engine_kl
+from pipeline.engines.llama_cpp.tolerances import GGUF_LOSSES, default_engine_kl
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements
 from pipeline.limits import Limits
 from pipeline.models.decoder import Model
-from pipeline.records import Auto, Count
+from pipeline.records import Auto
+
+if TYPE_CHECKING:
+    from pipeline.checkpoints.requantized import Requantized
+    from pipeline.engines.jobs import BuildJob, OpenJob
+    from pipeline.manifest import Manifest
+    from pipeline.runtime.runner import Runner
+    from pipeline.text.embedded import EmbeddedText
 
 BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
 _MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
@@ -24,7 +33,6 @@ GgufType = Literal[
 class Options(EngineOptions):
     gguf_type: GgufType | None
     flash_attention: bool | Auto
-    threads: Count | Auto
 
     @property
     def float_type(self) -> str:
@@ -94,8 +102,9 @@ class LlamaCpp(Engine[Options]):
         """llama.cpp's quantizer is compiled for this processor, and its search for scales rounds accordingly."""
         return options.gguf_type is None
 
-    def quantizes_itself(self, options: Options) -> str | None:
-        return options.gguf_type
+    def own_format(self, options: Mapping[str, Any]) -> OwnFormat | None:
+        name = options.get("gguf_type")
+        return OwnFormat(name, *GGUF_LOSSES[name]) if name else None
 
     def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
         """Flash attention sums in 16 bits. At strict precision it is always off."""
@@ -103,6 +112,29 @@ class LlamaCpp(Engine[Options]):
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         return default_engine_kl(target)
+
+    def build(self, job: "BuildJob[Options]") -> dict[str, Any]:
+        from pipeline.engines.llama_cpp.build import build
+
+        return build(job)
+
+    def open(self, job: "OpenJob[Options]") -> "Runner":
+        from pipeline.engines.llama_cpp.runner import open_runner
+
+        return open_runner(job)
+
+    def requantized(self, checkpoint: Path, folder: Path) -> "Requantized":
+        from pipeline.engines.llama_cpp.read_back import requantized
+
+        return requantized(checkpoint, folder)
+
+    def embedded_text(self, folder: Path) -> "AbstractContextManager[EmbeddedText | None]":
+        from pipeline.engines.llama_cpp.read_back import embedded_text
+
+        return embedded_text(folder)
+
+    def commands(self, manifest: "Manifest") -> list[list[str]]:
+        return [["llama-server", "--model", "model.gguf", "--ctx-size", str(manifest.limits.max_seq_len)]]
 
 
 def _check_options(target: Target[Options]) -> None:

@@ -13,15 +13,21 @@ import torch
 from pipeline.checkpoints.allowances import FLOAT, Allowance
 from pipeline.checkpoints.linear import Linear
 from pipeline.checkpoints.reader import Checkpoint
+from pipeline.checkpoints.requantized import Requantized
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
 from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
-from pipeline.evaluation.text import EmbeddedText
 from pipeline.manifest import read_manifest
+from pipeline.text.embedded import EmbeddedText
 
 
-class OwnWeights(Checkpoint):
+def requantized(checkpoint: Path, engine: Path) -> Requantized:
+    weights = _OwnWeights(checkpoint, engine)
+    return Requantized(weights, weights.allowances)
+
+
+class _OwnWeights(Checkpoint):
     """The unquantized checkpoint, with each matrix replaced by that in the GGUF file, as gguf's own code expands it."""
 
     def __init__(self, checkpoint: Path, engine: Path) -> None:

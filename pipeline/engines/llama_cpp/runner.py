@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.engines.jobs import LORA, OpenJob
 from pipeline.engines.llama_cpp.context import CHUNK, Context, Entry
 from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, thread_count
-from pipeline.engines.opening import LORA, OpenJob
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.runtime.runner import BASE, Runner
 from pipeline.runtime.stepping import Stepper, SteppingRunner

@@ -5,8 +5,7 @@ from typing import Any
 import openvino as ov
 
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.engines.building import BuildJob
-from pipeline.engines.opening import load_adapters
+from pipeline.engines.jobs import BuildJob, load_adapters
 from pipeline.engines.openvino.engine import Options
 from pipeline.engines.openvino.graph import DecoderGraph
 from pipeline.engines.openvino.runner import MODEL_FILE

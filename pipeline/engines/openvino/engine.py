@@ -1,7 +1,7 @@
 """What the OpenVINO engine takes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.openvino.tolerances import default_engine_kl
@@ -10,6 +10,10 @@ from pipeline.errors import ConfigError
 from pipeline.formats import FLOAT, INT4, INT8
 from pipeline.models.features import Feature
 from pipeline.records import Auto, Natural
+
+if TYPE_CHECKING:
+    from pipeline.engines.jobs import BuildJob, OpenJob
+    from pipeline.runtime.runner import Runner
 
 _FEATURES = frozenset(
     {
@@ -93,6 +97,16 @@ class OpenVino(Engine[Options]):
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         return default_engine_kl(target)
+
+    def build(self, job: "BuildJob[Options]") -> dict[str, Any]:
+        from pipeline.engines.openvino.build import build
+
+        return build(job)
+
+    def open(self, job: "OpenJob[Options]") -> "Runner":
+        from pipeline.engines.openvino.runner import open_runner
+
+        return open_runner(job)
 
 
 ENGINE = OpenVino()

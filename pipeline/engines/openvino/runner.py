@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.engines.opening import OpenJob, load_adapters
+from pipeline.engines.jobs import OpenJob, load_adapters
 from pipeline.engines.openvino.engine import Options
 from pipeline.errors import UnsupportedError
 from pipeline.models.decoder import Rope
@@ -35,6 +35,8 @@ class OpenVinoStepper(Stepper):
         self._adapters = {uid: self._lora_inputs(slots, one) for uid, one in enumerate([Adapter({}), *adapters], BASE)}
         # A thread that is pinned to a core has to wait whenever anything else runs there.
         properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
+        if job.options.threads != "auto":
+            properties["INFERENCE_NUM_THREADS"] = job.options.threads
         self.compiled = core.compile_model(model, "CPU", properties)
         self.threads = int(self.compiled.get_property("INFERENCE_NUM_THREADS"))
         self._request = self.compiled.create_infer_request()

@@ -12,8 +12,7 @@ import yaml
 
 from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.console import working
-from pipeline.engines.building import BuildJob
-from pipeline.engines.opening import load_adapters
+from pipeline.engines.jobs import BuildJob, load_adapters
 from pipeline.engines.tensorrt_llm.adapters import Slots, check_roles, slots_for, write_adapters
 from pipeline.engines.tensorrt_llm.client import Worker, project_root
 from pipeline.engines.tensorrt_llm.engine import ENGINE
@@ -80,7 +79,7 @@ def _timing_cache(options: Options) -> Path | None:
     """Timings hold for one TensorRT on one kind of GPU."""
     if options.timing_cache is None:
         return None
-    key = json.dumps([ENGINE.toolchain(options), ENGINE.hardware(options)], sort_keys=True)
+    key = json.dumps([ENGINE.toolchain(options), ENGINE.hardware(options).plain()], sort_keys=True)
     return project_root() / options.timing_cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.cache"
 
 

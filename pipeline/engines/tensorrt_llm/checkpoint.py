@@ -12,10 +12,12 @@ from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.readback import ALGORITHMS, check_engine_checkpoint
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import copy_files, read_json, write_json, write_text
-from pipeline.formats import CheckpointRequirements, Quantization
+from pipeline.formats import Quantization
 from pipeline.quantization import export
-from pipeline.quantization.export import QuantizeJob
+from pipeline.quantization.export import CalibrateJob
+from pipeline.sources.identity import token_settings
 from pipeline.sources.repository import local_weight_files
+from pipeline.text.tokenizer_import import import_tokenizer
 
 _LOADERS = {
     "llama": "LLaMAForCausalLM",
@@ -30,9 +32,11 @@ _LOADERS = {
 _QFORMATS = {"none": "full_prec", "int8": "int8_wo", "int4": "int4_wo"}
 
 
-def export_checkpoint(job: QuantizeJob) -> None:
-    info, settings = job.info(), job.requirements.settings
-    ways, stages = settings["tensor_parallel"], settings["pipeline_parallel"]
+def calibrate(job: CalibrateJob) -> None:
+    info = job.stored()
+    settings = job.requirements.settings
+    ways = settings["tensor_parallel"]
+    stages = settings["pipeline_parallel"]
     common = {"dtype": job.requirements.dtype}
     with Worker(settings["command"]) as worker:
         # Its loaders choose a model by words in the path ("mpt", "vila", "chatglm2"), so it is only given this name.
@@ -59,20 +63,18 @@ def export_checkpoint(job: QuantizeJob) -> None:
         if not (job.output / file).is_file():
             raise ArtifactError(f"TensorRT-LLM wrote no {file}.", "See artifacts/logs/ for its reason.")
     check_engine_checkpoint(job.output, job.recipe)
-    job.tokenizer.write(job.output)
     # Its int4 has one scale for each row.
-    replace(info, recipe=replace(job.recipe, group_size=None) if job.recipe.format == "int4" else job.recipe).write(
-        job.output
-    )
+    recipe = replace(job.recipe, group_size=None) if job.recipe.format == "int4" else job.recipe
+    replace(info, recipe=recipe).write(job.output)
 
 
-def _chatglm_version(job: QuantizeJob, family: str) -> str | None:
+def _chatglm_version(job: CalibrateJob, family: str) -> str | None:
     if family != "chatglm":
         return "chatglm" if family == "chatglm1" else None
-    return "chatglm2" if job.tokenizer.backend.token_to_id("<|user|>") is None else "chatglm3"
+    return "chatglm2" if import_tokenizer(job.model).backend.token_to_id("<|user|>") is None else "chatglm3"
 
 
-def write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool) -> None:
+def write_view(job: CalibrateJob, view: Path, scratch: Path, *, remote_code: bool) -> None:
     """The model as its loaders may see it. They run any code that they find, so only ChatGLM, with consent, has any.
 
     Where transformers has a class it is used even with consent: Phi-3's own code is broken from transformers 4.49.
@@ -80,10 +82,16 @@ def write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool
     source = job.model
     if job.merged_adapters:
         scratch.mkdir()
-        plain = replace(job, output=scratch, recipe=Quantization(format="none"), requirements=CheckpointRequirements(), device="cpu")
-        export.export_checkpoint(plain)
+        merging = CalibrateJob(
+            model=job.model,
+            output=scratch,
+            recipe=Quantization(format="none"),
+            merged_adapters=job.merged_adapters,
+            trust_remote_code=job.trust_remote_code,
+        )
+        export.calibrate(merging)
         source = scratch
-    given = read_json(source / "config.json")
+    given = read_json(source / "config.json") | token_settings(read_json(job.model / "config.json"))
     config = export.portable_config(given | {"dtype": given.get("dtype") or given.get("torch_dtype") or "float32"})
     view.mkdir()
     for name in local_weight_files(source):
@@ -100,7 +108,7 @@ def write_view(job: QuantizeJob, view: Path, scratch: Path, *, remote_code: bool
     write_json(view / "config.json", config)
 
 
-def write_calibration(job: QuantizeJob, view: Path, dataset: Path, vocab: int) -> None:
+def write_calibration(job: CalibrateJob, view: Path, dataset: Path, vocab: int) -> None:
     """The quantizer reads text. So the text is our token ids in decimal, and the view's tokenizer reads them back.
 
     That keeps the windows exact, and spares ChatGLM's tokenizer code, which fails under transformers 4.57.
@@ -115,7 +123,7 @@ def write_calibration(job: QuantizeJob, view: Path, dataset: Path, vocab: int) -
     write_text(dataset / "train.jsonl", "".join(lines))
 
 
-def _quantizer_arguments(job: QuantizeJob) -> dict[str, Any]:
+def _quantizer_arguments(job: CalibrateJob) -> dict[str, Any]:
     recipe, length = job.recipe, max(map(len, job.windows), default=1)
     return {
         "output_dir": str(job.output.resolve()),

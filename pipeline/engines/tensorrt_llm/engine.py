@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Missing, Target
 from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, resolve_command
@@ -14,6 +14,13 @@ from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, backends_
 from pipeline.engines.tensorrt_llm.options import LAYOUT, Options
 from pipeline.engines.tensorrt_llm.refusals import check_target
 from pipeline.formats import CheckpointRequirements
+from pipeline.machine import Hardware
+
+if TYPE_CHECKING:
+    from pipeline.engines.jobs import BuildJob, OpenJob
+    from pipeline.manifest import Manifest
+    from pipeline.quantization.export import CalibrateJob
+    from pipeline.runtime.runner import Runner
 
 _WAY_OUT = "Or use engine=aoti, which needs only PyTorch."
 _OLDEST_SM = 80
@@ -55,9 +62,12 @@ class TensorRtLlm(Engine[Options]):
                 f"in engine.command or ${COMMAND_VARIABLE}. {_WAY_OUT}"
             )
             return [Missing(f"TensorRT-LLM is not installed: {found.absence}", remedy)]
-        backend, ranks, gpus, lacks = backend_of(options), options.world_size, found.gpus, []
+        backend = backend_of(options)
+        ranks = options.world_size
+        gpus = found.gpus
+        missing = []
         if backend not in found.backends:
-            lacks += [
+            missing += [
                 Missing(
                     f"TensorRT-LLM {found.version} has no {backend} backend that Enginesmith can use.",
                     f"Set engine.backend={found.backends[0]}, or run `{INSTALL}` for 1.2, which has both.",
@@ -65,28 +75,30 @@ class TensorRtLlm(Engine[Options]):
             ]
         elif backend == "tensorrt":
             if "trtllm-build" not in found.programs:
-                lacks += [Missing("TensorRT-LLM's trtllm-build is not on its PATH.", f"Run `{INSTALL}` again.")]
+                missing += [Missing("TensorRT-LLM's trtllm-build is not on its PATH.", f"Run `{INSTALL}` again.")]
             if ranks > 1 and options.mpirun[0] not in found.programs:
-                lacks += [Missing(f"{ranks} ranks need {options.mpirun[0]}.", "Run `apt-get install openmpi-bin`.")]
+                missing += [Missing(f"{ranks} ranks need {options.mpirun[0]}.", "Run `apt-get install openmpi-bin`.")]
         if not gpus:
-            lacks += [Missing("TensorRT-LLM sees no NVIDIA GPU.", f"Check `nvidia-smi`. {_WAY_OUT}")]
+            missing += [Missing("TensorRT-LLM sees no NVIDIA GPU.", f"Check `nvidia-smi`. {_WAY_OUT}")]
         elif gpus[0].sm < _OLDEST_SM:
-            lacks += [Missing(f"TensorRT-LLM needs SM {_OLDEST_SM}; the {gpus[0].name} is SM {gpus[0].sm}.", _WAY_OUT)]
+            missing += [
+                Missing(f"TensorRT-LLM needs SM {_OLDEST_SM}; the {gpus[0].name} is SM {gpus[0].sm}.", _WAY_OUT)
+            ]
         elif len(gpus) < ranks:
-            lacks += [
+            missing += [
                 Missing(
                     f"The engine's world size is {ranks}, but TensorRT-LLM sees {len(gpus)} GPU(s).",
                     "Lower engine.tensor_parallel or engine.pipeline_parallel, or check CUDA_VISIBLE_DEVICES.",
                 )
             ]
         if (started := os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) != "1":
-            lacks += [
+            missing += [
                 Missing(
                     f"Enginesmith was started under mpirun, with a world size of {started}.",
                     f"Start it once, without mpirun: it starts the engine's {ranks} rank(s) itself.",
                 )
             ]
-        return lacks
+        return missing
 
     def check(self, target: Target[Options]) -> None:
         check_target(target, backend_of(target.options), find_install(target.options))
@@ -103,7 +115,7 @@ class TensorRtLlm(Engine[Options]):
             "tensor_parallel": options.tensor_parallel,
             "pipeline_parallel": options.pipeline_parallel,
             "toolchain": self.toolchain(options),
-            "hardware": self.hardware(options),
+            "hardware": self.hardware(options).plain(),
         }
         return CheckpointRequirements(layout=LAYOUT, dtype=dtype, settings=settings)
 
@@ -116,9 +128,9 @@ class TensorRtLlm(Engine[Options]):
     def toolchain(self, options: Options) -> dict[str, str]:
         return dict(find_install(options).versions)
 
-    def hardware(self, options: Options) -> dict[str, str]:
+    def hardware(self, options: Options) -> Hardware:
         gpus = find_install(options).gpus
-        return {"device": "cuda"} | ({"name": gpus[0].name, "sm": str(gpus[0].sm)} if gpus else {})
+        return Hardware(device="cuda", name=gpus[0].name, sm=str(gpus[0].sm)) if gpus else Hardware(device="cuda")
 
     def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
         backend = options.get("backend", "auto")
@@ -135,8 +147,10 @@ class TensorRtLlm(Engine[Options]):
         }
         return [tag for tag, chosen in choices.items() if chosen]
 
+    def commands(self, manifest: "Manifest") -> list[list[str]]:
+        return [manifest.details["serve"], *manifest.details.get("commands", ())]
+
     def shell_setup(self, options: Options) -> list[str]:
-        """Lines for a shell outside the project, after which `verify` and TensorRT-LLM's tools find this install."""
         command = resolve_command(options.command)
         lines = [f"export {COMMAND_VARIABLE}={shlex.quote(shlex.join(command))}"]
         server = find_install(options).programs.get("trtllm-serve")
@@ -149,6 +163,21 @@ class TensorRtLlm(Engine[Options]):
         if target.options.strict:
             return STRICT_KL
         return 0.05 if target.recipe.calibrated else 0.01
+
+    def calibrate(self, job: "CalibrateJob") -> None:
+        from pipeline.engines.tensorrt_llm.checkpoint import calibrate
+
+        calibrate(job)
+
+    def build(self, job: "BuildJob[Options]") -> dict[str, Any]:
+        from pipeline.engines.tensorrt_llm.build import build
+
+        return build(job)
+
+    def open(self, job: "OpenJob[Options]") -> "Runner":
+        from pipeline.engines.tensorrt_llm.runner import open_runner
+
+        return open_runner(job)
 
 
 ENGINE = TensorRtLlm()

@@ -102,7 +102,9 @@ def build_flags(options: Options, limits: Limits, family: str) -> list[str]:
     return flags
 
 
-def llm_arguments(options: Options, limits: Limits, recipe: Quantization, lora: dict[str, Any] | None) -> dict[str, Any]:
+def llm_arguments(
+    options: Options, limits: Limits, recipe: Quantization, lora: dict[str, Any] | None
+) -> dict[str, Any]:
     """In the form of a `trtllm-serve` config. Every request must use exactly `max_beam_width` beams."""
     return {
         **limits.plain(),

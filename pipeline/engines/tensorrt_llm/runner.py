@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from pipeline.console import working
-from pipeline.engines.opening import OpenJob, load_adapters
+from pipeline.engines.jobs import OpenJob, load_adapters
 from pipeline.engines.tensorrt_llm.adapters import Slots, check_fit, known_fault, write_adapters
 from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.install import INSTALL, find_install
@@ -45,7 +45,7 @@ def _check_install(job: OpenJob[Options]) -> None:
         facts = {
             name: (manifest.toolchain.get(name), found.versions.get(name)) for name in ("tensorrt_llm", "tensorrt")
         }
-        for name, (built, here) in (facts | {"SM": (manifest.hardware["sm"], str(found.gpus[0].sm))}).items():
+        for name, (built, here) in (facts | {"SM": (manifest.hardware.sm, str(found.gpus[0].sm))}).items():
             if built != here:
                 raise UnsupportedError(f"{job.folder} was built for {name} {built}; this machine has {here}.", remedy)
 

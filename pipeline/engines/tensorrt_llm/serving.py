@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from pipeline.engines.building import BuildJob
+from pipeline.engines.jobs import BuildJob
 from pipeline.engines.tensorrt_llm.options import SERVE_CONFIG, Backend, Options
 from pipeline.files import read_json, write_json, write_text
 from pipeline.limits import Limits

@@ -77,7 +77,7 @@ def probe(programs: list[str]) -> Json:
 
         for handle in _gpu_handles():
             major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-            memory = _memory(handle)[1] >> 20
+            memory = _memory(handle)[1] // 10**6
             gpus.append({"name": nvml.nvmlDeviceGetName(handle), "sm": major * 10 + minor, "memory_mb": memory})
     paths = {name: shutil.which(name) for name in programs}
     return {"versions": versions, "gpus": gpus, "programs": {name: path for name, path in paths.items() if path}}

@@ -16,19 +16,16 @@ import pytest
 
 from pipeline.engines.building import build_engine
 from pipeline.engines.opening import open_engine
-from pipeline.engines.tensorrt_llm.checkpoint import export_checkpoint
-from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, Worker, WorkerError
+from pipeline.engines.tensorrt_llm.client import Worker, WorkerError
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import folder_files, read_json, write_json
-from pipeline.formats import CheckpointRequirements
 from pipeline.manifest import read_manifest
-from pipeline.quantization.export import QuantizeJob
 from pipeline.runtime.runner import Prompt, Sampling
-from pipeline.text.tokenizer_import import end_ids, import_tokenizer
-from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl
+from pipeline.text.tokenizer_import import import_tokenizer
+from tests.engines.tensorrt_llm.helpers import BACKENDS, WINDOWS, build, ended, export
 from tests.support import tensorrt_llm_standin as standin
 from tests.support import tiny
-from tests.engines.tensorrt_llm.helpers import BACKENDS, WINDOWS, build, ended, export
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl
 from tests.support.zoo import LIMITS, engine_options, recipe_for
 
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers4"
@@ -39,8 +36,6 @@ def with_remote_code(model, copy):
     (copy / "modeling.py").write_text("raise SystemExit('remote code was run')\n")
     write_json(copy / "config.json", read_json(copy / "config.json") | {"auto_map": {"AutoModel": "a/b--modeling.M"}})
     return copy
-
-
 
 
 @pytest.mark.parametrize("trust", [False, True])

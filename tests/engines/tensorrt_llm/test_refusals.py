@@ -91,7 +91,9 @@ def test_versions_and_the_gpu_enter_the_keys_without_an_import(defaults, tmp_pat
 
 def test_the_default_backend_follows_the_version(defaults):
     for version, layout in (("1.2.1", "tensorrt_llm"), ("1.3.0", "huggingface")):
-        assert ENGINE.requirements(resolve(defaults, LLAMA, {"quantize.format": "fp8"}, version=version)).layout == layout
+        assert (
+            ENGINE.requirements(resolve(defaults, LLAMA, {"quantize.format": "fp8"}, version=version)).layout == layout
+        )
 
 
 AWQ, FP8 = {"quantize.format": "int4_awq"}, {"quantize.format": "fp8"}

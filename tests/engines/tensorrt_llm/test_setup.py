@@ -21,9 +21,9 @@ from pipeline.errors import UnsupportedError
 from pipeline.files import read_json
 from pipeline.trtllm_setup import confirming, host
 from pipeline.trtllm_setup.installing import PINS
-from tests.support.comparing import TEXT
-from tests.engines.tensorrt_llm.helpers import BACKENDS, build, ended, export
+from tests.engines.tensorrt_llm.helpers import build
 from tests.support import tensorrt_llm_standin as standin
+from tests.support.comparing import TEXT
 from tests.support.project import ROOT
 from tests.support.zoo import engine_options
 

@@ -21,10 +21,10 @@ from pipeline.errors import ArtifactError, UnsupportedError
 from pipeline.files import read_json, write_json
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt
-from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.engines.tensorrt_llm.helpers import BACKENDS, build, ended, export
 from tests.support import tensorrt_llm_standin as standin
 from tests.support import tiny
+from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support.zoo import LIMITS, recipe_for
 
 ADAPTED = replace(TEXT, adapter=0)

@@ -1,4 +1,3 @@
 name: llama_cpp
 gguf_type: null # one of llama.cpp's own types, such as Q4_K_M, in place of ModelOpt; needs quantize=none
 flash_attention: auto # true or false; auto is on, except at strict precision
-threads: auto # OMP_NUM_THREADS if it is set, or else the physical cores of the machine that runs the engine

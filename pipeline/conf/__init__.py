@@ -1,0 +1,1 @@
+"""The defaults and presets. A project finds them through `hydra.searchpath`."""

@@ -1,0 +1,238 @@
+"""The spec of each stage. A spec holds all that can change the stage's output, and no more."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from pipeline import machine, specs
+from pipeline.engines.base import WORK, Target
+from pipeline.engines.registry import engine
+from pipeline.errors import InputError
+from pipeline.files import folder_files
+from pipeline.graph import CACHED
+from pipeline.models.family import family_modules
+from pipeline.planning.approvals import approved_folder, stray_goldens
+from pipeline.planning.code import Code, data_digests
+from pipeline.planning.pins import Pinned, Pins
+from pipeline.planning.thresholds import resolve_thresholds
+from pipeline.sources.locations import lengths_file, locate
+from pipeline.text.prompts import read_prompts, read_turns
+
+_MODELLING = ("torch", "transformers")
+_TOKENIZING = ("transformers", "tokenizers")
+# These choose the threads or the kernels of an engine or of torch.
+_SPEED_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "ATEN_CPU_CAPABILITY",
+    "ONEDNN_MAX_CPU_ISA",
+    "DNNL_MAX_CPU_ISA",
+    "MKL_ENABLE_INSTRUCTIONS",
+)
+
+
+class Keys:
+    """It has a method for each cached stage, by that stage's name."""
+
+    def __init__(self, name: str, target: Target[Any], model: Pinned, adapters: list[Pinned], pins: Pins) -> None:
+        self._name = name
+        self._target = target
+        self._model = model
+        self._pins = pins
+        self._code = Code(pins.memo, WORK)
+        self._config = config = target.config
+        self._options = target.options
+        self._engine = engine(target.options.name)
+        self._threads = None if target.options.threads == "auto" else target.options.threads
+        repositories = tuple(adapter.repository for adapter in adapters)
+        self._merged = repositories if config.lora.mode == "merged" else ()
+        self._runtime = repositories if config.lora.mode == "runtime" else ()
+        self._modelling = (*_MODELLING, "peft") if adapters else _MODELLING
+        self._adapter_tokenizer = config.lora.tokenizer == "adapter"
+        self._tokenizer = specs.TokenizerSettings(
+            prompt_template=config.model.prompt_template,
+            end_tokens=config.model.end_tokens,
+            trust_remote_code=config.model.trust_remote_code,
+        )
+        self._reference = None
+        if config.reference.enabled:
+            device = machine.torch_device(config.reference.device, "reference.device")
+            self._reference = self._original(config.reference.dtype, device)
+        prompts = locate(config.golden.prompts)
+        read_prompts(prompts)
+        self._prompts_sha256 = "+".join(pins.file(path) for path in (prompts, lengths_file(prompts)) if path)
+
+    def all(self) -> dict[str, specs.Spec]:
+        return {name: getattr(self, name)() for name in CACHED}
+
+    def download(self) -> specs.DownloadSpec:
+        """What is fetched is pinned by its hashes, so no code can change it."""
+        return specs.DownloadSpec(model=self._model.repository)
+
+    def adapters(self) -> specs.AdaptersSpec:
+        return specs.AdaptersSpec(merged=self._merged, runtime=self._runtime)
+
+    def tokenize(self) -> specs.TokenizeSpec:
+        config = self._config
+        return specs.TokenizeSpec(
+            **self._key("tokenize", _TOKENIZING),
+            tokenizer=replace(self._tokenizer, end_tokens=()),
+            calibration=self._pins.corpus(config.quantize.calib) if self._target.recipe.calibrated else None,
+            evaluation=self._pins.corpus(config.evaluate.corpus()) if self._reference else None,
+            adapter_tokenizer=self._adapter_tokenizer,
+        )
+
+    def calibrate(self) -> specs.CalibrateSpec:
+        recipe = self._target.recipe.without_head()
+        requirements = self._engine.requirements(self._target)
+        libraries = [*_MODELLING, "peft"] if self._merged else [*_MODELLING]
+        if recipe.rounds:
+            device = machine.torch_device(self._config.quantize.device, "quantize.device")
+            dtype = self._target.model.dtype if device == "cuda" else "float32"
+            libraries += ["nvidia-modelopt"] if requirements.unified else []
+        else:
+            device = "cpu"
+            dtype = "float32" if self._merged else "auto"
+        # Rounding to nearest gives the same integers everywhere; calibration depends on the kernels.
+        kernels = device if recipe.calibrated else None
+        calls = () if requirements.unified else ("calibrate",)
+        return specs.CalibrateSpec(
+            **self._key("calibrate", libraries, kernels=kernels, reads_model=True, calls=calls),
+            recipe=recipe,
+            requirements=requirements,
+            original=self._original(requirements.dtype or dtype, device),
+        )
+
+    def quantize(self) -> specs.QuantizeSpec:
+        key = self._key("quantize", ("torch", *_TOKENIZING))
+        return specs.QuantizeSpec(**key, recipe=self._target.recipe, tokenizer=self._tokenizer)
+
+    def record(self) -> specs.RecordSpec:
+        if not self._reference:
+            return specs.RecordSpec(original=None)
+        key = self._key("record", self._modelling, kernels=self._reference.device, reads_model=True)
+        return specs.RecordSpec(**key, original=self._reference)
+
+    def reference(self) -> specs.ReferenceSpec:
+        if not self._reference:
+            return specs.ReferenceSpec(work=None)
+        work = specs.ReferenceWork(
+            original=self._reference,
+            tokenizer=self._tokenizer,
+            adapter_tokenizer=self._adapter_tokenizer,
+            golden=self._config.golden.arrays(),
+            prompts_sha256=self._prompts_sha256,
+        )
+        libraries = (*self._modelling, *_TOKENIZING)
+        key = self._key("reference", libraries, kernels=self._reference.device, reads_model=True)
+        return specs.ReferenceSpec(**key, work=work)
+
+    def build(self) -> specs.BuildSpec:
+        key = self._key("build", _TOKENIZING if self._adapter_tokenizer else ["tokenizers"], calls=("build", "open"))
+        if self._engine.portable(self._options):
+            key["hardware"] = {}
+        return specs.BuildSpec(
+            **key,
+            engine=replace(self._options, threads="auto").plain(),
+            limits=self._target.limits,
+            adapter_tokenizer=self._tokenizer if self._adapter_tokenizer else None,
+        )
+
+    def golden(self) -> specs.GoldenSpec:
+        conversation = self._config.golden.conversation
+        digest = None
+        if conversation.source:
+            path = locate(conversation.source)
+            if (count := len(read_turns(path))) < conversation.turns:
+                raise InputError(f"{path} has only {count} turns.", f"Set golden.conversation.turns={count}.")
+            digest = self._pins.file(path)
+        return specs.GoldenSpec(
+            **self._key("golden", ("tokenizers", "numpy"), calls=("open",)),
+            threads=self._threads,
+            name=self._name,
+            golden=self._config.golden.arrays(),
+            prompts_sha256=self._prompts_sha256,
+            conversation=conversation if conversation.source else None,
+            conversation_sha256=digest,
+        )
+
+    def evaluate(self) -> specs.EvaluateSpec:
+        repository = self._model.repository
+        far_length = self._config.evaluate.far_length
+        key = self._key(
+            "evaluate",
+            (*self._modelling, *_TOKENIZING),
+            kernels=self._reference.device if self._reference else None,
+            reads_model=True,
+            calls=("open", "requantized", "embedded_text"),
+        )
+        return specs.EvaluateSpec(
+            **key,
+            threads=self._threads,
+            model=repository.commit or repository.files,
+            original=self._reference,
+            tokenizer=self._tokenizer,
+            adapter_tokenizer=self._adapter_tokenizer,
+            far_length=None if far_length == "auto" else far_length,
+        )
+
+    def benchmark(self) -> specs.BenchmarkSpec:
+        settings = replace(self._config.benchmark, baseline=self._config.benchmark.baseline and bool(self._reference))
+        on_gpu = self._engine.device(self._options) == "cuda" and machine.torch_has_cuda()
+        baseline = self._original("bfloat16", "cuda") if on_gpu else self._original("float32", "cpu")
+        key = self._key("benchmark", _MODELLING if settings.baseline else (), reads_model=True, calls=("open",))
+        key["hardware"] |= {"cpu": machine.cpu(), "cores": str(machine.cores())}
+        key["hardware"] |= {name: os.environ[name] for name in _SPEED_VARIABLES if name in os.environ}
+        return specs.BenchmarkSpec(
+            **key,
+            threads=self._threads,
+            benchmark=settings,
+            baseline=baseline if settings.baseline else None,
+            machine=f"{self._engine.hardware(self._options).name}, {machine.cores()} cores",
+        )
+
+    def report(self) -> specs.ReportSpec:
+        build = (self._target.recipe, self._options.plain(), self._engine.platform(self._options))
+        merged = [adapter.source for adapter in self._merged]
+        runtime = [adapter.source for adapter in self._runtime]
+        folder = approved_folder(self._name, *build, merged, runtime)
+        approved = {name: self._pins.file(path) for name, path in folder_files(locate(folder)).items()}
+        # Only to replay approved goldens does this stage run the engine.
+        key = self._key("report", (), calls=("open",) if approved else ())
+        key["code"] |= data_digests("reporting/templates")
+        return specs.ReportSpec(
+            **key,
+            threads=self._threads,
+            name=self._name,
+            thresholds=resolve_thresholds(self._target),
+            approved_folder=folder,
+            approved_files=approved,
+            warnings=() if approved else tuple(stray_goldens(folder, *build)),
+        )
+
+    def _original(self, dtype: str, device: str) -> specs.Original:
+        return specs.Original(dtype=dtype, device=device, trust_remote_code=self._config.model.trust_remote_code)
+
+    def _key(
+        self,
+        stage: str,
+        libraries: Collection[str],
+        *,
+        kernels: str | None = None,
+        reads_model: bool = False,
+        calls: Collection[str] = (),
+    ) -> dict[str, Any]:
+        """`kernels` is the device on which torch computes. `calls` are the engine's methods that the stage calls."""
+        family = family_modules(self._model.config) if reads_model else []
+        name = self._engine.name if calls else None
+        hardware = machine.hardware(kernels).plain() if kernels else {}
+        key = {
+            "code": self._code.digests(f"pipeline.stages.{stage}", *family, engine=name, calls=calls),
+            "libraries": machine.versions(*libraries),
+            "hardware": {f"torch_{fact}": value for fact, value in hardware.items()},
+        }
+        if "open" in calls:
+            key["libraries"] |= self._engine.toolchain(self._options)
+            key["hardware"] |= self._engine.hardware(self._options).plain()
+        return key

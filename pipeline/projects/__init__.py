@@ -1,0 +1,1 @@
+"""Makes a project, and brings an older one up to date."""

@@ -1,0 +1,55 @@
+"""The files of a new project."""
+
+from pathlib import Path
+
+import pipeline
+from pipeline.files import folder_files
+from pipeline.graph import dvc_yaml
+from pipeline.workspace import PIPELINE
+
+REQUIREMENTS = "requirements.txt"
+README = "README.md"
+# A checkout of Enginesmith is a project itself, and the wheel carries these parts of it; see pyproject.toml.
+COPIED = (
+    "conf",
+    ".dvc/config",
+    ".dvc/.gitignore",
+    ".dvcignore",
+    ".gitignore",
+    "artifacts/.gitignore",
+    "artifacts/README.md",
+    "requirements-tensorrt-llm.txt",
+)
+_README = """\
+# An Enginesmith project
+
+It builds an LLM inference engine, and checks it against the original model.
+
+```sh
+pip install -r requirements.txt     # on another machine: the Enginesmith that this project was made for
+dvc repro                           # build and check what conf/config.yaml describes
+dvc exp run -S quantize=int4_awq    # try another setting
+enginesmith compare                 # rank what you have tried
+enginesmith approve                 # hold later builds to this one's answers
+enginesmith export ../deploy        # a folder to deploy
+```
+
+`artifacts/report/index.html` is the report of the last build. Commit `dvc.lock` and `artifacts/` with each build
+that you keep: Git ignores the large files there, which DVC caches.
+"""
+
+
+def template() -> dict[str, str]:
+    """By path in the project."""
+    source = _shipped_project()
+    files = {}
+    for part in COPIED:
+        inside = {f"{part}/{name}": path for name, path in folder_files(source / part).items()}
+        files |= {name: path.read_text("utf-8") for name, path in (inside or {part: source / part}).items()}
+    written = {str(PIPELINE): dvc_yaml(), README: _README, REQUIREMENTS: f"enginesmith=={pipeline.__version__}\n"}
+    return files | written
+
+
+def _shipped_project() -> Path:
+    package = Path(pipeline.__file__).parent
+    return package / "template" if (package / "template").is_dir() else package.parent

@@ -1,0 +1,125 @@
+"""What an older project's files must become. It only adds to a file that the user may have edited."""
+
+import hashlib
+import io
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+import pipeline
+from pipeline.errors import ConfigError
+from pipeline.files import read_json
+from pipeline.planning.composition import LIMIT_MB
+from pipeline.planning.presets import DEFAULTS, SEARCH_PATH
+from pipeline.projects.template import REQUIREMENTS, template
+from pipeline.text.reading import read_text
+from pipeline.workspace import CONF, PIPELINE
+
+FORMAT_VERSION = 2
+CONFIG = CONF / "config.yaml"
+Changes = dict[Path, str | None]  # each file's new text, or None to delete it
+# Release 0.1 copied its presets into each project. By name, the digests of those copies.
+_COPIED_PRESETS = Path(__file__).with_name("presets-0.1.json")
+
+
+def needed_changes() -> Changes:
+    """For the project in the working directory."""
+    new = {Path(name): text for name, text in template().items()}
+    changes: Changes = {
+        PIPELINE: _edited(PIPELINE, lambda own: _add_stages(own, _yaml().load(new[PIPELINE]))),
+        CONFIG: _edited(CONFIG, _use_packaged_presets),
+    }
+    for path, text in new.items():
+        if path.name == ".gitignore":
+            changes[path] = _with_lines(path, text)
+        elif path.is_relative_to(CONF / "data") and not path.exists():
+            changes[path] = text  # presets name these
+    changes[Path(REQUIREMENTS)] = _with_version(Path(REQUIREMENTS))
+    changes |= dict.fromkeys(_unedited_presets())
+    return {path: text for path, text in changes.items() if text != (present_text(path) if path.exists() else None)}
+
+
+def present_text(path: Path) -> str:
+    return read_text(path, LIMIT_MB) if path.exists() else ""
+
+
+def _edited(path: Path, edit: Callable[[Any], None]) -> str:
+    """The file's own text, if `edit` changes no value."""
+    text = present_text(path)
+    try:
+        document = _yaml().load(text)
+        edit(document)
+    except (YAMLError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{path} cannot be upgraded: {error}", "Mend it until `dvc repro` accepts it.") from error
+    if document == _yaml().load(text):
+        return text
+    stream = io.StringIO()
+    _yaml().dump(document, stream)
+    return stream.getvalue()
+
+
+def _yaml() -> YAML:
+    """It keeps comments and quotes."""
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = 1 << 16
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", "null"))
+    return yaml
+
+
+def _add_stages(own: Any, today: Any) -> None:
+    stages = own["stages"]
+    place = 0
+    for name, definition in today["stages"].items():
+        if name not in stages:
+            stages.insert(place, name, definition)
+        elif absent := [path for path in definition["deps"] if path not in stages[name]["deps"]]:
+            stages[name]["deps"].extend(absent)
+        place = list(stages).index(name) + 1
+
+
+def _use_packaged_presets(config: Any) -> None:
+    if config["version"] not in range(1, FORMAT_VERSION + 1):
+        raise ConfigError(
+            f"{CONFIG} has version {config['version']}; this Enginesmith knows up to version {FORMAT_VERSION}.",
+            "Install a later Enginesmith.",
+        )
+    config["version"] = FORMAT_VERSION
+    if DEFAULTS.stem not in config["defaults"]:
+        config["defaults"].insert(0, DEFAULTS.stem)
+    if "hydra" not in config:
+        config.insert(list(config).index("version"), "hydra", _yaml().load("searchpath: []"))
+    folders = config["hydra"].setdefault("searchpath", [])
+    if SEARCH_PATH not in folders:
+        folders.append(SEARCH_PATH)
+
+
+def _unedited_presets() -> list[Path]:
+    """They would hide the package's."""
+    digests = {CONF / name: digest for name, digest in read_json(_COPIED_PRESETS).items()}
+    return [path for path, digest in digests.items() if _digest(present_text(path)) == digest]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _with_lines(path: Path, wanted: str) -> str:
+    text = present_text(path)
+    return _appended(text, [line for line in wanted.splitlines() if line not in text.splitlines()])
+
+
+def _with_version(path: Path) -> str:
+    """A requirement that is not a plain pin, such as a path or a range, is the user's own choice."""
+    text = present_text(path)
+    if "enginesmith" not in text.lower():
+        return _appended(text, [f"enginesmith=={pipeline.__version__}"])
+    return re.sub(r"(?im)^(enginesmith(\[.*\])? *== *)[\w.]+", rf"\g<1>{pipeline.__version__}", text)
+
+
+def _appended(text: str, lines: list[str]) -> str:
+    return "\n".join([*text.splitlines(), *lines]) + "\n" if lines else text

@@ -1,0 +1,54 @@
+"""Makes a checkpoint of the calibrated weights, by adding what is cheap to change."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from pipeline.checkpoints.info import HEAD_FILE, CheckpointInfo, StoredWeights
+from pipeline.checkpoints.reader import Checkpoint
+from pipeline.files import link_files, read_json, write_json
+from pipeline.formats import FLOAT, UNIFIED, Quantization
+from pipeline.quantization.head import round_head
+from pipeline.sources.identity import token_settings
+from pipeline.sources.repository import read_origin
+from pipeline.text.tokenizer import Tokenizer
+
+
+def finish_checkpoint(
+    calibrated: Path,
+    output: Path,
+    *,
+    model: Path,
+    merged_adapters: Sequence[Path],
+    recipe: Quantization,
+    tokenizer: Tokenizer,
+    end_ids: tuple[int, ...],
+) -> None:
+    """The head's format, the tokenizer, the end tokens and where the model came from."""
+    stored = StoredWeights.read(calibrated)
+    tokens = token_settings(read_json(model / "config.json"))
+    link_files(calibrated, output)
+    tokenizer.write(output)
+    info = CheckpointInfo(
+        **vars(replace(stored, model_config=stored.model_config | tokens)),
+        origin=read_origin(model),
+        merged_adapters=tuple(read_origin(folder) for folder in merged_adapters),
+        end_ids=end_ids,
+    )
+    info.write(output)
+    if stored.layout == UNIFIED:
+        write_json(output / "config.json", read_json(output / "config.json") | tokens)
+        write_json(output / "generation_config.json", {"eos_token_id": list(end_ids)})
+    if recipe.head_scheme != FLOAT:
+        _add_head(Checkpoint(output), recipe)
+
+
+def _add_head(checkpoint: Checkpoint, recipe: Quantization) -> None:
+    info = checkpoint.info
+    name = info.ends[1]
+    weight = checkpoint.module(checkpoint.ends(*info.ends)[1]).values
+    values, scales = round_head(weight, recipe.head_scheme)
+    save_file({f"{name}.weight": values, f"{name}.weight_scale": scales}, checkpoint.folder / HEAD_FILE)
+    replace(info, recipe=recipe, schemes=info.schemes | {name: recipe.head_scheme}).write(checkpoint.folder)

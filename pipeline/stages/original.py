@@ -1,0 +1,14 @@
+"""The workspace's original model under transformers, for the stages that run it."""
+
+from pipeline.console import working
+from pipeline.models.loading import attach_adapters, load_model, merge_adapters
+from pipeline.runtime.original import OriginalRunner
+from pipeline.specs import Original
+from pipeline.workspace import MODEL, adapter_folders
+
+
+def open_original(original: Original, end_ids: tuple[int, ...] = ()) -> OriginalRunner:
+    with working("Loading the original model"):
+        model = load_model(MODEL, original.dtype, original.device, trust_remote_code=original.trust_remote_code)
+        model = merge_adapters(model, adapter_folders("merged"))
+        return OriginalRunner(attach_adapters(model, adapter_folders("runtime")), end_ids)

@@ -1,0 +1,16 @@
+"""The original model's pass over the evaluation text, made once for every quantization and engine."""
+
+import numpy as np
+
+from pipeline.evaluation.reference import record_text
+from pipeline.files import write_json
+from pipeline.specs import RecordSpec
+from pipeline.stages.original import open_original
+from pipeline.workspace import EVALUATION_TOKENS, RECORDING, output
+
+
+def run(spec: RecordSpec) -> None:
+    with output(RECORDING) as folder:
+        write_json(folder / "reference.json", {"enabled": spec.original is not None})
+        if spec.original:
+            record_text(open_original(spec.original), np.load(EVALUATION_TOKENS), folder)

@@ -1,0 +1,13 @@
+"""A tokenizer that is not ours."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EmbeddedText:
+    """The tokenizer inside an engine's own file, which other programs use in place of ours."""
+
+    encode: Callable[[str], list[int]] | None  # without special tokens; None where it is known to differ
+    chat_template: str | None
+    ends_answers: Callable[[int], bool]
