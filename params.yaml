@@ -1,4 +1,3 @@
-version: 1
 model:
   name: auto
   source: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -24,6 +23,7 @@ engine:
   max_seq_len: auto
   max_beam_width: 4
   dtype: auto
+  threads: auto
   name: openvino
   kv_cache_precision: auto
   activation_group_size: 0
@@ -76,4 +76,5 @@ gate:
   max_engine_kl: auto
   min_speedup: null
   require_approved: false
+version: 2
 recipe: none

@@ -5,11 +5,12 @@ from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from pipeline.files import read_json
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
 from pipeline.records import Record
 from pipeline.settings import BenchmarkSettings, ConversationSettings, CorpusSettings, GoldenSettings
-from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS
+from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS, SPECS
 
 
 class Repository(Record):
@@ -62,6 +63,10 @@ class Spec(Record):
     hardware: dict[str, str] = field(default_factory=dict)
     # The specs of earlier stages that this project's dvc.yaml does not have. This stage runs them first.
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, stage: str) -> Self:
+        return cls.parse(read_json(SPECS / f"{stage}.json"))
 
     def only_for(self, paths: Collection[Path]) -> Self:
         """Without what concerns other outputs of its stage than these."""

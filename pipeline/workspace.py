@@ -5,14 +5,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
 from pipeline.files import read_json, staged
-
-if TYPE_CHECKING:
-    from pipeline.specs import Spec
-
-S = TypeVar("S", bound="Spec")
 
 CONF = Path("conf")
 PIPELINE = Path("dvc.yaml")
@@ -46,10 +40,6 @@ LOGS = ARTIFACTS / "logs"
 WORK = ARTIFACTS / ".work"  # unfinished outputs
 MEMO = Path(".dvc/tmp/enginesmith")
 OUTPUT_MEMO = MEMO / "outputs"
-
-
-def read_spec(stage: str, kind: type[S]) -> S:
-    return kind.parse(read_json(SPECS / f"{stage}.json"))
 
 
 def configured_threads(engine: Path) -> int | None:

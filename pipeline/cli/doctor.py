@@ -2,7 +2,8 @@
 
 import argparse
 
-from pipeline.workspace import CONF, PARAMS, shipped_project
+from pipeline.projects.template import shipped_project
+from pipeline.workspace import CONF, PARAMS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

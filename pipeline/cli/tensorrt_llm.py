@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from pipeline.workspace import CONF, shipped_project
+from pipeline.projects.template import shipped_project
+from pipeline.workspace import CONF
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from pipeline.specs import ReportSpec
 from pipeline.stages.finished import checked_outputs
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.verifying import verify_engine
-from pipeline.workspace import ENGINE, SPECS, configured_threads, read_spec
+from pipeline.workspace import ENGINE, SPECS, configured_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +91,7 @@ def _default_goldens(engine: Path) -> Path:
         return engine / GOLDENS
     if not (SPECS / "report.json").exists():
         raise InputError(f"{engine} has no goldens of its own.", "Name a folder: enginesmith verify GOLDENS")
-    folder = Path(read_spec("report", ReportSpec).approved_folder)
+    folder = Path(ReportSpec.read("report").approved_folder)
     finish_replacing(folder)
     if not folder.is_dir():
         raise InputError(f"This target has no approved goldens in {folder}.", "Run `enginesmith approve` first.")

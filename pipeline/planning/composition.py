@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.errors import ConfigError
@@ -89,7 +89,7 @@ def replaced_settings(conf: Path, choices: Mapping[str, str]) -> dict[str, str]:
     later = order[order.index("_self_") + 1 :] if "_self_" in order else []
     defaults = flatten(load_yaml(DEFAULTS))
     own = {key: value for key, value in flatten(config).items() if defaults.get(key, MISSING) != value}
-    replaced = {}
+    replaced: dict[str, str] = {}
     for group in (group for group in GROUPS if group in later and group != "recipe"):
         preset = flatten(dict(group_options(conf, group)).get(choices[group], {}))
         replaced |= {".".join(key): f"{group}={choices[group]}" for key in own if preset.get(key, own[key]) != own[key]}

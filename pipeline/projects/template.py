@@ -41,8 +41,8 @@ that you keep: Git ignores the large files there, which DVC caches.
 
 def template() -> dict[str, str]:
     """By path in the project."""
-    source = _shipped_project()
-    files = {}
+    source = shipped_project()
+    files: dict[str, str] = {}
     for part in COPIED:
         inside = {f"{part}/{name}": path for name, path in folder_files(source / part).items()}
         files |= {name: path.read_text("utf-8") for name, path in (inside or {part: source / part}).items()}
@@ -50,6 +50,6 @@ def template() -> dict[str, str]:
     return files | written
 
 
-def _shipped_project() -> Path:
+def shipped_project() -> Path:
     package = Path(pipeline.__file__).parent
     return package / "template" if (package / "template").is_dir() else package.parent

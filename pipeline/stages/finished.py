@@ -23,7 +23,6 @@ from pipeline.workspace import (
     REPORT,
     VERDICT,
     golden_folder,
-    read_spec,
 )
 
 _SHIPPED_STAGES = ("build", "golden", "evaluate", "benchmark", "report")
@@ -53,13 +52,13 @@ def finished_build() -> Build:
         raise ArtifactError(f"The last run did not finish: {stage} is out of date.", "Run `dvc repro`.")
     if absent := [folder for folder in (ENGINE, GOLDEN, REPORT) if not folder.is_dir()]:
         raise ArtifactError(f"{absent[0]} is missing.", "Run `dvc pull build golden report`, or `dvc repro`.")
-    spec = read_spec("golden", GoldenSpec)
+    spec = GoldenSpec.read("golden")
     manifest = read_manifest(ENGINE)
     if spec.threads:
         manifest = replace(manifest, options=manifest.options | {"threads": spec.threads})
     settings = spec.golden.plain() | {"conversation": spec.conversation and spec.conversation.plain()}
     approval = describe_build(spec.name, manifest, spec.hardware, settings)
-    approved_folder = Path(read_spec("report", ReportSpec).approved_folder)
+    approved_folder = Path(ReportSpec.read("report").approved_folder)
     return Build(manifest, Verdict.read(VERDICT), golden_folder(), approval, approved_folder, hashes)
 
 

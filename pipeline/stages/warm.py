@@ -115,6 +115,9 @@ def _become_stage(connection: socket.socket) -> None:
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    # The old objects take them for the files that they were.
+    sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
+    sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     environment, arguments = json.loads(connection.makefile().readline())
     os.environ.update(environment)
     sys.argv[1:] = arguments

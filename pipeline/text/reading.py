@@ -12,6 +12,9 @@ import charset_normalizer
 from pipeline.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Without its mark, UTF-16 cannot be told from short UTF-8 for certain. Read as UTF-8, it is full of these.
+_BYTE_HALVES = re.compile("[\x00-\x06]")
+_FILE_MARKS = dict.fromkeys(map(ord, "\ufeff\x1a"))  # of a file's start and end, which joining files leaves inside
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 Message = dict[str, str]
 
@@ -29,28 +32,31 @@ def decode(data: bytes, where: str) -> str:
     """UTF-8, or UTF-16 or UTF-32 with its byte order mark. No legacy code page is guessed."""
     found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     text = str(found.best()) if found else None
-    if text is None or "\0" in text:
+    if text is None or _BYTE_HALVES.search(text):
         raise InputError(f"{where}: this is not UTF-8 text, nor UTF-16 with a byte order mark.", "Save it as UTF-8.")
     return text
 
 
 def read_text(path: Path, limit_mb: int) -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line ends, which come back as `\\n`. DOS's end-of-file mark is dropped."""
+    """With any line ends, which come back as `\\n`."""
     check_size(path, limit_mb)
-    return re.sub(r"\r+\n|\r", "\n", decode(path.read_bytes(), str(path))).rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", decode(path.read_bytes(), str(path)))
+    return text.translate(_FILE_MARKS)
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
     for number, line in enumerate(text.split("\n"), 1):
-        if stripped := line.strip().lstrip("\ufeff"):
+        if stripped := line.strip():
             yield number, stripped
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """(where, value) for each value of JSON Lines, even one spread over lines, or for each item of a JSON array."""
-    decoder, blanks = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
-    position, line = 0, 1
+    decoder = json.JSONDecoder()
+    blanks = re.compile(r"\s*")
+    position = 0
+    line = 1
     while (start := blanks.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         try:

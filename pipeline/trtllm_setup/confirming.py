@@ -15,17 +15,17 @@ from pipeline.console import log, noise_to
 from pipeline.engines.base import Target
 from pipeline.engines.building import build_engine
 from pipeline.engines.opening import open_engine
-from pipeline.engines.tensorrt_llm import checkpoint
 from pipeline.engines.tensorrt_llm.client import WorkerError, scratch_folder
 from pipeline.engines.tensorrt_llm.engine import ENGINE
 from pipeline.engines.tensorrt_llm.install import Install, find_install
-from pipeline.engines.tensorrt_llm.options import LAYOUT, Options
+from pipeline.engines.tensorrt_llm.options import Options
 from pipeline.errors import EnginesmithError, UnsupportedError
 from pipeline.files import read_json, write_json
 from pipeline.models.loading import attach_adapters, load_model
 from pipeline.planning.composition import compose_params
 from pipeline.planning.target import resolve_target
 from pipeline.quantization import export
+from pipeline.quantization.finishing import make_checkpoint
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Runner
 from pipeline.settings import Config
@@ -195,19 +195,19 @@ class _Trial:
             self._attempt("trtllm-bench", partial(contract.check_bench, self.engine, options.command))
 
     def _build(self, target: Target[Options]) -> str:
-        job = export.QuantizeJob(
+        requirements = ENGINE.requirements(target)
+        job = export.CalibrateJob(
             model=self.sample.model,
             output=self.engine.with_name(f"{self.backend}-checkpoint"),
             recipe=target.recipe,
-            tokenizer=samples.make_tokenizer(),
-            end_ids=(samples.END, self.sample.chats.end),
             windows=samples.token_rows([64] * 8, seed=0),
-            requirements=ENGINE.requirements(target),
+            requirements=requirements,
+            dtype=requirements.dtype or "float32",
         )
         job.output.mkdir()
         self.engine.mkdir()
-        exporter = checkpoint if job.requirements.layout == LAYOUT else export
-        exporter.export_checkpoint(job)
+        calibrate = export.calibrate if requirements.unified else ENGINE.calibrate
+        make_checkpoint(job, samples.make_tokenizer(), (samples.END, self.sample.chats.end), calibrate)
         build_engine(job.output, self.engine, target.options, target.limits, self.sample.adapters)
         return "The checkpoint matches its recipe, and the engine loads."
 

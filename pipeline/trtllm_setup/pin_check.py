@@ -13,7 +13,7 @@ from pipeline.engines.tensorrt_llm.readback import check_engine_checkpoint
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
 from pipeline.formats import Quantization
-from pipeline.quantization.export import QuantizeJob
+from pipeline.quantization.export import CalibrateJob
 from pipeline.trtllm_setup import quantize_script, samples
 from pipeline.trtllm_setup.host import python_lacks
 from pipeline.trtllm_setup.installing import install_pins, require_none
@@ -35,12 +35,10 @@ def check_pins(python: str, environment: Path | None) -> dict[str, str]:
 
 def _quantize(worker: Worker) -> dict[str, str]:
     tokenizer = samples.make_tokenizer()
-    job = QuantizeJob(
+    job = CalibrateJob(
         model=samples.make_model(worker.folder / "source", "phi3"),
         output=worker.folder / "checkpoint",
         recipe=_RECIPE,
-        tokenizer=tokenizer,
-        end_ids=(samples.END,),
         windows=samples.token_rows([32] * 4, seed=0),
     )
     write_view(job, worker.folder / "model", worker.folder / "merged", remote_code=False)
@@ -54,7 +52,7 @@ def _quantize(worker: Worker) -> dict[str, str]:
     return found["versions"]
 
 
-def _check_weights(job: QuantizeJob) -> None:
+def _check_weights(job: CalibrateJob) -> None:
     """The first MLP layer must be the model's own in FP8, with up before gate: adapters are laid out for that order."""
     gate, up = load_file(job.model / "model.safetensors")["model.layers.0.mlp.gate_up_proj.weight"].float().chunk(2)
     written = load_file(job.output / "rank0.safetensors")

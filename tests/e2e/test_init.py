@@ -10,9 +10,9 @@ import venv
 
 import pytest
 
-from pipeline.cli.init import TEMPLATE
 from pipeline.cli.main import main
 from pipeline.files import folder_files
+from pipeline.projects.template import COPIED
 from tests.support.project import ROOT, SMALL, Project
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
@@ -24,7 +24,7 @@ def installed(tmp_path_factory):
     """The `bin` of a new environment with a wheel that pip built from a Git URL. Its libraries are borrowed."""
     top = tmp_path_factory.mktemp("installed")
     (source := top / "source").mkdir()
-    for name in ("pipeline", "pyproject.toml", "README.md", "LICENSE", *TEMPLATE):
+    for name in ("pipeline", "pyproject.toml", "README.md", "LICENSE", *COPIED):
         (source / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     Project(source).run("git", "init", "--quiet")
@@ -84,8 +84,8 @@ def test_help_imports_no_library(installed, tmp_path):
 
 def test_the_wheel_and_init_name_the_same_files():
     targets = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]
-    assert targets["wheel"]["force-include"] == {name: f"pipeline/template/{name}" for name in TEMPLATE}
-    assert set(TEMPLATE) < set(targets["sdist"]["only-include"])
+    assert targets["wheel"]["force-include"] == {name: f"pipeline/template/{name}" for name in COPIED}
+    assert set(COPIED) < set(targets["sdist"]["only-include"])
 
 
 def test_init_works_from_the_checkout_and_overwrites_nothing(tmp_path, capsys):

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 
 from pipeline.files import folder_files, sha256
+from pipeline.graph import STAGES
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -81,7 +82,7 @@ class Project:
     def use_python(self, warm_python=None):
         """Give the project the `.venv/bin/python` that dvc.yaml looks for. Without a server it is the plain one."""
         python, script = shlex.quote(sys.executable), shlex.quote(str(ROOT / "tests/support/warm_python.py"))
-        heavy = "quantize|reference|build|evaluate|benchmark"
+        heavy = "|".join(name for name, stage in STAGES.items() if stage.warm or name == "benchmark")
         warm = (
             f'case "$4" in {heavy}) exec {python} -S {script} call {warm_python} "$@";; esac\n' if warm_python else ""
         )
@@ -126,8 +127,9 @@ class Project:
             for parent in parents:
                 node = node.setdefault(parent, {})
             node[name] = value
-        for entry in config["defaults"][1:]:
-            entry.update({group: groups[group] for group in entry if group in groups})
+        for entry in config["defaults"]:
+            if isinstance(entry, dict):
+                entry.update({group: groups[group] for group in entry if group in groups})
         self.write("conf/config.yaml", yaml.safe_dump(config, sort_keys=False))
 
     def read(self, name):

@@ -1,7 +1,6 @@
 """Builds tiny artifacts through the library, without DVC, and remembers them."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,13 @@ from pipeline.engines import registry
 from pipeline.engines.base import Target
 from pipeline.engines.building import build_engine
 from pipeline.files import read_json
-from pipeline.formats import Quantization
+from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
 from pipeline.models.family import describe
 from pipeline.models.loading import attach_adapters, load_model
-from pipeline.quantization.export import QuantizeJob, export_checkpoint
+from pipeline.planning.presets import DEFAULTS, PACKAGED
+from pipeline.quantization.export import CalibrateJob, calibrate
+from pipeline.quantization.finishing import make_checkpoint
 from pipeline.runtime.original import OriginalRunner
 from pipeline.settings import Config
 from pipeline.text.tokenizer_import import end_ids, import_tokenizer
@@ -26,8 +27,8 @@ LIMITS = Limits(max_batch_size=3, max_input_len=96, max_seq_len=128, max_beam_wi
 
 
 def engine_options(name, **changes):
-    defaults = yaml.safe_load((CONF / "config.yaml").read_text())["engine"]
-    return registry.parse_options(defaults | yaml.safe_load((CONF / f"engine/{name}.yaml").read_text()) | changes)
+    defaults = yaml.safe_load(DEFAULTS.read_text())["engine"]
+    return registry.parse_options(defaults | yaml.safe_load((PACKAGED / f"engine/{name}.yaml").read_text()) | changes)
 
 
 def recipe_for(format="none", **changes):
@@ -37,12 +38,11 @@ def recipe_for(format="none", **changes):
 
 
 def target_for(model, options, recipe, limits=LIMITS, adapters=()):
-    settings = yaml.safe_load((CONF / "config.yaml").read_text())
-    del settings["defaults"]
+    settings = yaml.safe_load(DEFAULTS.read_text())
     settings["quantize"]["format"] = recipe.format
     model_config = read_json(model / "config.json")
     return Target(
-        config=Config.parse(settings | {"recipe": "none", "engine": options.plain()}),
+        config=Config.parse(settings | {"version": 2, "recipe": "none", "engine": options.plain()}),
         options=options,
         model=describe(model_config),
         recipe=recipe,
@@ -76,33 +76,34 @@ class Zoo:
         loaded = attach_adapters(load_model(model, "float32"), adapters)
         return OriginalRunner(loaded, end_ids(model, import_tokenizer(model)))
 
-    def checkpoint(self, model, recipe, requirements=None, merged=(), engine=None):
+    def checkpoint(self, model, recipe, requirements=None, merged=()):
+        requirements = requirements or CheckpointRequirements()
+
         def make(folder):
             tokenizer = import_tokenizer(model)
-            job = QuantizeJob(
+            job = CalibrateJob(
                 model=model,
                 output=folder,
                 recipe=recipe,
-                tokenizer=tokenizer,
-                end_ids=end_ids(model, tokenizer),
                 windows=tiny.token_rows([32] * 4, seed=7),
                 merged_adapters=merged,
+                requirements=requirements,
+                dtype=requirements.dtype or ("float32" if recipe.without_head().rounds or merged else "auto"),
             )
-            job = replace(job, requirements=requirements) if requirements else job
-            own = job.requirements.layout != "huggingface"
-            (registry.engine_module(engine, "checkpoint").export_checkpoint if own else export_checkpoint)(job)
+            step = calibrate if requirements.unified else registry.engine(requirements.layout).calibrate
+            make_checkpoint(job, tokenizer, end_ids(model, tokenizer), step)
 
-        return self._once("checkpoint", (model, recipe, requirements and requirements.plain(), merged), make)
+        return self._once("checkpoint", (model, recipe, requirements.plain(), merged), make)
 
     def build(self, engine, model, recipe=None, adapters=(), merged=(), limits=LIMITS, **changes):
         """Returns (engine folder, checkpoint folder). Strict precision unless `dtype` is given."""
         recipe, declared = recipe or recipe_for(), registry.engine(engine)
         options = engine_options(engine, **{"dtype": "float32"} | changes)
-        if lacks := declared.missing(options):
-            pytest.skip(f"{lacks[0].problem} {lacks[0].remedy}")
+        if missing := declared.missing(options):
+            pytest.skip(f"{missing[0].problem} {missing[0].remedy}")
         target = target_for(model, options, recipe, limits, adapters)
         declared.check(target)
-        checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged, engine)
+        checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged)
         key = (checkpoint, options, limits, adapters)
         folder = self._once("engine", key, lambda out: build_engine(checkpoint, out, options, limits, adapters))
         return folder, checkpoint

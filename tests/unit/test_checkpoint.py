@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.checkpoints.linear import Linear, unpack_int4
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.checkpoints.simulation import SimulatedLinear, apply_adapter, simulate
+from pipeline.checkpoints.simulation import SimulatedLinear, attach_simulated_adapters, simulate
 from pipeline.engines.opening import open_engine
 from pipeline.engines.openvino.constants import Matrix
 from pipeline.errors import ArtifactError, ConfigError, EnginesmithError
@@ -168,12 +167,12 @@ def test_an_adapter_over_awq_is_rescaled_for_the_folded_norms(zoo, family):
             if norm := norms.get(linear.module):
                 weight *= checkpoint.norm(norm)[0] / unfolded.get_submodule(norm.module).weight
             module.weight.data = weight.T if family == "gpt2" else weight
-    expected, simulated = logits(attach_adapters(unfolded, [adapter])), simulate(checkpoint)
-    apply_adapter(simulated, read_adapter(adapter, decoder, path / FOLDS_FILE))
+    expected = logits(attach_adapters(unfolded, [adapter]))
+    simulated = attach_simulated_adapters(simulate(checkpoint), checkpoint, [adapter])
     np.testing.assert_allclose(logits(simulated), expected, atol=1e-3)
     if family == "llama":
-        apply_adapter(simulated, read_adapter(adapter, decoder))
-        assert kl(expected, logits(simulated)) > 1e-3, "the test cannot see a missing rescale"
+        unscaled = attach_adapters(simulate(checkpoint), [adapter])
+        assert kl(expected, logits(unscaled)) > 1e-3, "the test cannot see a missing rescale"
 
 
 @pytest.mark.parametrize(

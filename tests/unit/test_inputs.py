@@ -102,8 +102,16 @@ def test_an_ambiguous_file_is_named_with_line_and_cause(save, suffix, lines, mes
         read_prompts(save(lines, suffix))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["Где находится Байкал?", "Привет", "Hello"])
+def test_utf_16_without_its_mark_is_never_read_as_other_text(tmp_path, line, encoding):
+    (tmp_path / "prompts.txt").write_bytes(line.encode(encoding))
+    with pytest.raises(InputError, match="byte order mark"):
+        read_prompts(tmp_path / "prompts.txt")
+
+
 def test_another_encoding_an_oversize_file_and_a_pickled_array_are_refused(save, tmp_path):
-    with pytest.raises(InputError, match="line 2: this is not UTF-8"):
+    with pytest.raises(InputError, match="this is not UTF-8"):
         read_prompts(save(["fine", "café au lait"], ".txt", ("cp1252", "\n", "\n", str.lower)))
     os.truncate(path := save(["a"], ".txt"), 65 << 20)
     with pytest.raises(InputError, match="limit for such a file is 64 MB"):

@@ -4,9 +4,10 @@ import time
 
 import psutil
 
-from pipeline.engines.tensorrt_llm.checkpoint import export_checkpoint
+from pipeline.engines.tensorrt_llm.checkpoint import calibrate
 from pipeline.formats import CheckpointRequirements
-from pipeline.quantization.export import QuantizeJob
+from pipeline.quantization.export import CalibrateJob
+from pipeline.quantization.finishing import make_checkpoint
 from pipeline.text.tokenizer_import import end_ids, import_tokenizer
 from tests.support import tensorrt_llm_standin as standin
 from tests.support import tiny
@@ -24,17 +25,15 @@ def export(model, output, recipe, trust=False):
     output.mkdir()
     settings = {"command": standin.command(), "tensor_parallel": 1, "pipeline_parallel": 1}
     tokenizer = import_tokenizer(model)
-    job = QuantizeJob(
+    job = CalibrateJob(
         model=model,
         output=output,
         recipe=recipe,
-        tokenizer=tokenizer,
-        end_ids=end_ids(model, tokenizer),
         windows=WINDOWS,
         requirements=CheckpointRequirements(layout="tensorrt_llm", dtype="float16", settings=settings),
         trust_remote_code=trust,
     )
-    export_checkpoint(job)
+    make_checkpoint(job, tokenizer, end_ids(model, tokenizer), calibrate)
 
 
 def ended(pid):
