@@ -17,6 +17,8 @@ def run(arguments: argparse.Namespace) -> int | None:
         raise InputError("There is no conf/ here.", "Run `dvc repro` in a project; `enginesmith init DIR` makes one.")
     if STAGES[arguments.name].warm and warm.available():
         return warm.run(["stage", arguments.name])
+    if arguments.name == "download" and warm.available():
+        warm.start()  # the stages after it will all run, and the imports can pass while it waits for the network
     from pipeline.stages.running import run_stage
 
     run_stage(arguments.name)

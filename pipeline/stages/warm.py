@@ -34,6 +34,11 @@ def available() -> bool:
     return sys.platform == "linux" and cold and not gpu and _dvc() is not None
 
 
+def start() -> None:
+    """Without waiting for it."""
+    _connect().close()
+
+
 def run(arguments: Sequence[str]) -> int:
     """As `python -m pipeline ARGUMENTS`. Returns its exit status."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the fork too, which cleans up and reports
@@ -112,6 +117,8 @@ def _become_stage(connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    if not streams:
+        return  # it was only started
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)

@@ -13,11 +13,11 @@ from pipeline.cli.main import main
 from pipeline.engines.opening import open_engine
 from pipeline.files import folder_files
 from pipeline.formats import Quantization
-from pipeline.goldens.approval import approved_folder
 from pipeline.goldens.arrays import Case
 from pipeline.goldens.conversation import make_conversation_golden
 from pipeline.goldens.expectations import Expectations, Expected
 from pipeline.goldens.replay import replay
+from pipeline.planning.approvals import approved_folder
 from pipeline.runtime.runner import Prompt, Sampling
 from pipeline.settings import ConversationSettings
 from pipeline.specs import GoldenSpec
@@ -166,9 +166,11 @@ def test_a_conversation_is_replayed(project, command, engine):
 def test_each_choice_of_precision_has_its_own_goldens_and_a_limit_does_not():
     def folder(merged=(), runtime=(), options=(), **recipe):
         recipe = Quantization(**{"format": "int8", "head": "int8"} | recipe)
-        return approved_folder("tiny", recipe, {"name": "openvino", "dtype": "auto"} | dict(options), merged, runtime)
+        return approved_folder(
+            "tiny", recipe, {"name": "openvino", "dtype": "auto"} | dict(options), {}, merged, runtime
+        )
 
-    assert folder() == folder(options={"max_batch_size": 9}) == APPROVED
+    assert folder() == folder(options={"max_batch_size": 9, "threads": 1}) == APPROVED
     variants = [
         folder(),
         folder(head="none"),
@@ -177,10 +179,36 @@ def test_each_choice_of_precision_has_its_own_goldens_and_a_limit_does_not():
         folder(format="int4", group_size=32),
         folder(format="int4", group_size=64),
         folder(options={"dtype": "float32"}),
+        folder(options={"kv_cache_precision": "u8"}),
+        folder(options={"activation_group_size": 32}),
+        folder(options={"name": "llama_cpp"}),
+        folder(options={"name": "llama_cpp", "flash_attention": False}),
+        folder(options={"name": "llama_cpp", "gguf_type": "Q4_0"}),
+        folder(options={"name": "tensorrt_llm", "backend": "tensorrt"}),
+        folder(options={"name": "tensorrt_llm", "backend": "pytorch"}),
         folder(merged=["a"]),
         folder(runtime=["a"]),
     ]
     assert len(set(variants)) == len(variants)
+
+
+def test_goldens_that_stop_applying_are_named_and_can_be_required(project, command):
+    command("approve")
+    project.configure({"model.name": "renamed"})
+    output = project.repro().output
+    assert f"{APPROVED} does not apply" in output and "no approved goldens apply" in output
+    project.configure({"gate.require_approved": True})
+    assert "gate.require_approved is on" in project.repro(ok=False).output
+    project.run("sh", "-c", output.partition("run: ")[2].splitlines()[0])
+    assert "approved goldens" in project.repro().output.partition("checked")[2].splitlines()[0]
+
+
+def test_a_replay_encodes_the_stored_prompt_again(project, command):
+    command("approve")
+    project.configure({"model.prompt_template": "Q: {input_text} A:"})
+    project.repro(ok=False)
+    failed = [check for check in project.json("artifacts/metrics/verdict.json")["checks"] if not check["passed"]]
+    assert [check["name"] for check in failed] == ["approved"]
 
 
 def test_a_bad_or_unfinished_build_is_not_approved(project, command):

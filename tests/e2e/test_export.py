@@ -14,12 +14,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline.cli.main import main
-from pipeline.files import read_json
 from pipeline.reporting.comparison import comparison_csv, comparison_page, comparison_text
 from pipeline.reporting.ranking import rank
 from pipeline.reporting.release import Release, model_card
+from pipeline.results import Loss, NotRun, Quality, Speed
 from pipeline.sources.origin import Origin
 from pipeline.stages.finished import finished_build
+from pipeline.workspace import QUALITY, SPEED
 from tests.unit.test_compare import run
 
 HOSTILE = "=1+1 <img src=x onerror=a> `b` ``` | *c* _d_ [e](f) &amp; \\\n---\n# g"
@@ -111,9 +112,15 @@ def test_an_export_whose_parts_are_from_two_runs_does_not_verify(project, comman
 @pytest.fixture
 def release(command):
     build = finished_build()
-    metrics = {name: read_json(Path(f"artifacts/metrics/{name}.json")) for name in ("quality", "speed", "verdict")}
     return Release(
-        engine=Path(), manifest=build.manifest, golden=Path(), approval=build.approval, report=Path(), metrics=metrics
+        engine=Path(),
+        manifest=build.manifest,
+        golden=Path(),
+        approval=build.approval,
+        report=Path(),
+        quality=Quality.read(QUALITY),
+        speed=Speed.read(SPEED),
+        verdict=build.verdict,
     )
 
 
@@ -121,11 +128,17 @@ def test_the_model_card_shows_a_users_text_as_text(release):
     def card(text):
         origin = Origin(source=text, license=text)
         details = {"serve": ["serve", text], "commands": [["bench", "a b"]]}
-        manifest = replace(release.manifest, origin=origin, adapters=(origin,), options={"a": text}, details=details)
+        manifest = replace(
+            release.manifest,
+            engine="tensorrt_llm",
+            origin=origin,
+            adapters=(origin,),
+            options={"a": text},
+            details=details,
+        )
         approval = replace(release.approval, target=replace(release.approval.target, name=text))
-        verdict = {"passed": True, "reasons": [text], "not_run": [{"name": "a", "reason": text}], "warnings": [text]}
-        metrics = release.metrics | {"verdict": verdict}
-        markdown = model_card(replace(release, manifest=manifest, approval=approval, metrics=metrics))
+        verdict = replace(release.verdict, reasons=[text], not_run=[NotRun(name="a", reason=text)], warnings=[text])
+        markdown = model_card(replace(release, manifest=manifest, approval=approval, verdict=verdict))
         return MarkdownIt().enable("table").render(markdown)
 
     def elements(page):
@@ -138,16 +151,15 @@ def test_the_model_card_shows_a_users_text_as_text(release):
 
 
 def test_the_card_and_the_comparison_lead_with_the_adapter(project, command, release):
-    quality = release.metrics["quality"]
-    quality["adapters"] = {"0": {"total": quality["total"] | {"kl": 0.777}}}
-    card = model_card(release)
+    quality = replace(release.quality, adapters={"0": Loss(total=replace(release.quality.total, kl=0.777))})
+    card = model_card(replace(release, quality=quality))
     assert "| With run-time adapter 0 | Base model |" in card and "nats a token | 0.777 |" in card
 
-    project.write("artifacts/metrics/quality.json", json.dumps(quality))
+    quality.write(QUALITY)
     project.dvc("commit", "--force", "evaluate", "report")
     assert re.search(r"workspace +passed +0\.777 .* adapter 0", command("compare", "--csv", "all.csv"))
     row = next(row for row in csv.DictReader(io.StringIO(project.read("all.csv"))) if row["experiment"] == "workspace")
-    assert (row["kl"], row["adapter"], float(row["base_kl"])) == ("0.777", "0", quality["total"]["kl"])
+    assert (row["kl"], row["adapter"], float(row["base_kl"])) == ("0.777", "0", quality.total.kl)
 
 
 def test_no_cell_of_a_comparison_is_a_formula_or_a_second_line():

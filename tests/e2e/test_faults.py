@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from pipeline.cli.stage import STAGES
+from pipeline.graph import STAGES
 
 PRODUCTS = ("checkpoint", "engine", "golden")
 PAUSE = """
@@ -20,12 +20,19 @@ def pause(*_):
     time.sleep(300)
 
 if os.environ.get("PAUSE_IN") == sys.argv[-1]:
+    import numpy
+
     pathlib.Path.rename = pathlib.Path.replace = pause
+    if sys.argv[-1] == "tokenize":
+        numpy.save = pause
 """
 
 
 def forget_the_build(project):
-    for name in (".dvc/cache", *(f"artifacts/{name}" for name in ("specs", "metrics", "plots", "model", *PRODUCTS))):
+    for name in (
+        ".dvc/cache",
+        *(f"artifacts/{name}" for name in ("specs", "metrics", "plots", "model", "intermediate", *PRODUCTS)),
+    ):
         shutil.rmtree(project.root / name)
     (project.root / "dvc.lock").unlink()
 
@@ -40,7 +47,7 @@ def test_killing_each_stage_leaves_nothing_partial_and_the_next_run_recovers(pro
     forget_the_build(project)
     project.write("pipeline/__main__.py", PAUSE + project.read("pipeline/__main__.py"))
     os.mkfifo(project.root / "paused")
-    for stage in STAGES[:-1]:
+    for stage in list(STAGES)[:-1]:
         project.environment["PAUSE_IN"] = stage
         process = start_repro(project)
         stage_id = int(project.run("timeout", "300", "cat", "paused").output)
@@ -80,8 +87,8 @@ def test_a_full_disk_is_named_and_the_next_run_recovers(project, tmp_path):
         pytest.skip("mounting a small file system needs root")
     try:
         small = project.copy(disk / "project")
-        for stage, spare in (("download", 150_000), ("quantize", 60_000), ("build", 80_000)):
-            small.repro({"download": "adapters", "quantize": "download", "build": "quantize"}[stage])
+        for stage, spare in (("download", 150_000), ("calibrate", 60_000), ("build", 80_000)):
+            small.repro({"download": "adapters", "calibrate": "tokenize", "build": "quantize"}[stage])
             (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - spare))
             assert "The disk is full" in small.enginesmith("stage", stage, ok=False).output
             small.repro(stage, ok=False)

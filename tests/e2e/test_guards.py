@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 
 from pipeline.cli.main import main
 from pipeline.errors import EnginesmithError
@@ -17,15 +16,14 @@ from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.stages import configure
 from pipeline.stages.guards import guarded
 from pipeline.stages.rollback import provisional
-from pipeline.workspace import OUTPUTS
 from tests.support import tiny
 from tests.support.project import ROOT, SMALL, Project
 
 READERS = [
     ("conf/data/prompts.txt", "golden"),
     ("conf/data/prompts.txt", "reference"),
-    ("conf/data/tiny-evaluation.txt", "reference"),
-    ("conf/data/tiny-calibration.txt", "quantize"),
+    ("conf/data/tiny-evaluation.txt", "tokenize"),
+    ("conf/data/tiny-calibration.txt", "tokenize"),
     ("conf/data/conversation.jsonl", "golden"),
     ("models/tiny/model.safetensors", "download"),
     ("models/adapter/adapter_config.json", "adapters"),
@@ -174,13 +172,6 @@ def test_a_source_in_or_behind_an_output_is_refused(here, key, value):
     here.configure({key: value})
     with pytest.raises(EnginesmithError, match=f"{key} is .* DVC deletes"):
         configure.run()
-
-
-def test_the_table_of_outputs_is_that_of_dvc_yaml():
-    stages = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
-    for name in stages.keys() - {"configure"}:
-        entries = [entry for kind in ("outs", "metrics", "plots") for entry in stages[name].get(kind, ())]
-        assert {Path(*entry if isinstance(entry, dict) else [entry]) for entry in entries} == set(OUTPUTS.get(name, ()))
 
 
 def test_links_between_sources_and_outputs_are_refused_either_way(here):

@@ -10,6 +10,7 @@ import venv
 
 import pytest
 
+from pipeline import __version__
 from pipeline.cli.main import main
 from pipeline.files import folder_files
 from pipeline.projects.template import COPIED
@@ -96,3 +97,25 @@ def test_init_works_from_the_checkout_and_overwrites_nothing(tmp_path, capsys):
     (tmp_path / "dvc.yaml").write_text("mine")
     assert main(["init", str(tmp_path)]) == 1
     assert "is not empty" in capsys.readouterr().err and (tmp_path / "dvc.yaml").read_text() == "mine"
+    assert (tmp_path / "requirements.txt").read_text() == f"enginesmith=={__version__}\n"
+    assert "dvc repro" in (tmp_path / "README.md").read_text()
+
+
+def test_init_inside_a_repository_joins_it_and_commits_nothing_else(tmp_path):
+    outer = Project(tmp_path)
+    outer.run("git", "init", "--quiet")
+    outer.commit()
+    outer.write("notes.txt", "staged, and not ready")
+    outer.run("git", "add", "notes.txt")
+    assert main(["init", str(tmp_path / "ml/engines")]) == 0
+    assert not (tmp_path / "ml/engines/.git").exists()
+    assert outer.run("git", "status", "--porcelain").output == "A  notes.txt\n"
+    assert "gate" in Project(tmp_path / "ml/engines").dvc("stage", "list").output
+
+
+def test_the_version_is_that_of_the_wheel(installed, tmp_path):
+    assert (
+        outsider(tmp_path, tmp_path).run(installed / "enginesmith", "--version").output
+        == f"enginesmith {__version__}\n"
+    )
+    assert list(installed.parent.glob(f"lib/*/site-packages/enginesmith-{__version__}.dist-info"))

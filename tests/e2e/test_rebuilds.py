@@ -1,13 +1,18 @@
-"""Exactly the affected stages run. Real DVC on a tiny model; tests/test_keys.py covers many more changes by key."""
+"""Exactly the affected stages run. Real DVC on a tiny model; unit/test_configure.py covers many more changes by key."""
 
 import json
 
 import numpy as np
 
+from pipeline import machine
+from pipeline.engines.registry import ENGINES
+from pipeline.files import folder_files
+from pipeline.graph import CACHED
+from pipeline.manifest import read_manifest
 from tests.support import tiny
 
 AFTER_BUILD = {"golden", "evaluate", "benchmark", "report"}
-EVERYTHING = {"download", "adapters", "quantize", "reference", "build", *AFTER_BUILD}
+EVERYTHING = set(CACHED)
 
 
 def test_the_first_run_builds_everything_and_ends_with_a_summary(built_project):
@@ -75,14 +80,60 @@ def test_new_weights_at_the_same_path_rebuild_all_but_the_adapters(project):
     assert "model.files.model.safetensors" in result.output
 
 
+def edit_code(project, *names, line="EDITED = True"):
+    for name in names:
+        project.write(f"pipeline/{name}", f"{project.read(f'pipeline/{name}')}{line}\n")
+
+
 def test_edited_code_reruns_its_stage_and_two_builds_are_byte_identical(project):
     before = project.hashes("checkpoint", "engine", "reference", "golden")
-    for name in ("quantization/recipes.py", "engines/openvino/graph.py", "stages/reference.py"):
-        project.write(f"pipeline/{name}", project.read(f"pipeline/{name}") + "# edited\n")
+    edit_code(project, "quantization/recipes.py", "engines/openvino/graph.py", "stages/reference.py")
     result = project.repro()
-    assert result.ran == {"quantize", "build", "reference"}
+    assert result.ran == {"calibrate", "build", "reference"}
     assert "build changed: code.pipeline.engines.openvino.graph" in result.output
     assert project.hashes("checkpoint", "engine", "reference", "golden") == before
+
+
+def test_comments_and_other_engines_rebuild_nothing_and_no_code_downloads_again(project):
+    modules = [name for name in folder_files(project.root / "pipeline") if name.endswith(".py")]
+    edit_code(project, *modules, line="# A comment.")
+    others = tuple(f"engines/{name}/" for name in ENGINES if name != "openvino")
+    edit_code(project, *(name for name in modules if name.startswith(others)))
+    assert project.repro().ran == set()
+    edit_code(project, *(name for name in modules if name != "__main__.py"))
+    assert project.repro("tokenize").ran == {"tokenize"}
+
+
+def test_end_tokens_templates_and_the_head_do_not_repeat_calibration(project):
+    project.configure(quantize="int4_awq")
+    assert "calibrate" in project.repro("quantize", "record").ran
+    for name in ("models/tiny/config.json", "models/tiny/generation_config.json"):
+        project.write(name, json.dumps(project.json(name) | {"eos_token_id": [2, 9]}))
+    project.write("models/tiny/chat_template.jinja", tiny.CHAT_TEMPLATE.replace("assistant", "the engine"))
+    assert project.repro("quantize", "record").ran == {"download", "tokenize", "quantize"}
+    assert "the engine" in project.read("artifacts/checkpoint/tokenizer_config.json")
+    assert project.json("artifacts/checkpoint/config.json")["eos_token_id"] == [2, 9]
+
+    project.configure({"model.end_tokens": [7], "model.prompt_template": "vicuna", "quantize.head": "int4"})
+    assert project.repro("quantize", "record").ran == {"tokenize", "quantize"}
+    info = project.json("artifacts/checkpoint/checkpoint.json")
+    assert (info["end_ids"], info["schemes"]["lm_head"]["weights"]) == ([2, 9, 7], "int4")
+
+
+def test_the_threads_repeat_the_benchmark_and_not_the_build_and_reach_the_export(project, tmp_path):
+    threads = 2 if project.json("artifacts/metrics/speed.json")["threads"] == 1 else 1
+    project.configure({"engine.threads": threads})
+    assert project.repro().ran == AFTER_BUILD
+    assert project.json("artifacts/metrics/speed.json")["threads"] == min(threads, machine.cores())
+    project.enginesmith("export", tmp_path / "deploy")
+    assert read_manifest(tmp_path / "deploy").options["threads"] == threads
+    project.enginesmith("verify", "--engine_dir", tmp_path / "deploy")
+
+
+def test_a_run_that_stopped_after_new_tokens_is_not_exported(project, tmp_path):
+    project.configure({"evaluate.size": 3})
+    project.repro("tokenize")
+    assert "record is out of date" in project.enginesmith("export", tmp_path / "deploy", ok=False).output
 
 
 def test_experiments_in_a_copy_a_queue_and_the_workspace(built_project, tmp_path):
@@ -123,7 +174,7 @@ def test_adapters_and_a_conversation_are_covered_and_a_new_adapter_keeps_the_cal
     project.write("conf/data/turns.jsonl", json.dumps({"turns": tiny.sentences(3)}))
     talk = {"source": "conf/data/turns.jsonl", "turns": 3, "cache": 32, "max_new_tokens": 8}
     project.configure({"lora.sources": ["models/adapter"], **{f"golden.conversation.{k}": v for k, v in talk.items()}})
-    assert project.repro().ran == EVERYTHING - {"download", "quantize"}
+    assert project.repro().ran == EVERYTHING - {"download", "calibrate", "quantize"}
     quality = project.json("artifacts/metrics/quality.json")
     adapted = quality["adapters"]["0"]
     assert adapted["engine"]["kl"] < adapted["total"]["kl"] < 0.01

@@ -10,14 +10,18 @@ import shlex
 import shutil
 import subprocess
 import tarfile
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import yaml
 
 from pipeline.cli.main import main
 from pipeline.files import folder_files, sha256
-from pipeline.planning.composition import flatten
+from pipeline.graph import dvc_yaml
+from pipeline.planning.composition import compose_params, flatten
+from pipeline.planning.presets import with_defaults
 from tests.support.project import ROOT, Project
 
 ARCHIVE = ROOT / "tests/released/format-1.tar.gz"
@@ -196,3 +200,40 @@ def test_every_released_flag_is_still_there(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert set(FLAGS[command].split()) <= set(re.findall(r"-[\w-]+", capsys.readouterr().out))
+
+
+def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_project, typed):
+    """The user has edited the config, a preset and dvc.yaml, and a real build follows."""
+    project = old_project
+    project.write("conf/config.yaml", project.read("conf/config.yaml") + "# ours\n")
+    project.write("conf/quantize/int4.yaml", "format: int4\nhead: none\n")
+    own_stage = "  notify: # ours\n    cmd: echo done\n    deps:\n      - artifacts/report\n"
+    project.write("dvc.yaml", project.read("dvc.yaml") + own_stage)
+    project.commit()
+    settings = with_defaults(compose_params(Path("conf"), [])[0])
+    products = project.hashes("engine", "golden")
+
+    assert "+  calibrate:" in typed("enginesmith upgrade --dry-run")
+    assert project.run("git", "status", "--porcelain").output == ""
+    output = typed("enginesmith upgrade")
+    assert "Kept conf/quantize/int4.yaml" in output and "Removes conf/quantize/int8.yaml" in output
+    assert "up to date" in typed("enginesmith upgrade")
+
+    assert compose_params(Path("conf"), [])[0] == settings | {"version": 2}
+    assert compose_params(Path("conf"), ["quantize=int4"])[0]["quantize"]["head"] == "none"
+    assert "# ours" in project.read("conf/config.yaml") and own_stage in project.read("dvc.yaml")
+    stages = yaml.safe_load(project.read("dvc.yaml"))["stages"]
+    for name, definition in yaml.safe_load(dvc_yaml())["stages"].items():
+        assert stages[name] == definition | {"deps": stages[name]["deps"]}
+        assert set(stages[name]["deps"]) == set(definition["deps"])
+
+    result = project.repro()
+    assert {"calibrate", "record", "notify"} <= result.ran and not {"download", "build"} & result.ran
+    assert project.hashes("engine", "golden") == products and approved_check(project)["passed"]
+    assert "intermediate" not in project.run("git", "status", "--porcelain").output
+
+
+def test_without_an_upgrade_the_new_steps_leave_nothing_behind_and_keys_stay_apart(old_project):
+    assert not (old_project.root / "artifacts/intermediate").exists()
+    old_project.configure({"evaluate.size": 3})
+    assert old_project.repro("quantize", "reference").ran == {"reference"}

@@ -8,10 +8,12 @@ from html.parser import HTMLParser
 
 import pytest
 
+from pipeline.files import read_json, write_json
 from pipeline.goldens.arrays import Case
 from pipeline.manifest import read_manifest
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.page import Report, report_page, split_at
+from pipeline.results import Loss, Quality, Speed, Verdict
 from pipeline.sources.origin import Origin
 from pipeline.text.tokenizer import Tokenizer
 
@@ -39,7 +41,9 @@ def report(built_project):
         name="tiny",
         manifest=read_manifest(artifacts / "engine"),
         tokenizer=Tokenizer.read(artifacts / "engine"),
-        **{name: built_project.json(f"artifacts/metrics/{name}.json") for name in ("verdict", "quality", "speed")},
+        verdict=Verdict.read(artifacts / "metrics/verdict.json"),
+        quality=Quality.read(artifacts / "metrics/quality.json"),
+        speed=Speed.read(artifacts / "metrics/speed.json"),
         kl_plot=built_project.json("artifacts/plots/kl.json"),
         layer_plot=built_project.json("artifacts/plots/layers.json"),
         golden=artifacts / "golden/tiny",
@@ -53,16 +57,18 @@ def test_the_page_is_self_contained_and_shows_the_metrics(built_project, report)
     page = Page(html)
     assert not {"script", "link", "img"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert "url(" not in html and page.tags.count("polyline") == 3
-    losses = [f"{report.quality[part]['kl']:.3g}" for part in ("total", "quantization", "engine")]
-    facts = [report.layer_plot[0]["layer"], report.speed["hardware"], report.manifest.toolchain["openvino"]]
-    assert all(text in page.text for text in ["Passed", *report.verdict["reasons"], *losses, *facts])
+    losses = [f"{getattr(report.quality, part).kl:.3g}" for part in ("total", "quantization", "engine")]
+    facts = [report.layer_plot[0]["layer"], report.speed.hardware, report.manifest.toolchain["openvino"]]
+    assert all(text in page.text for text in ["Passed", *report.verdict.reasons, *losses, *facts])
 
 
 def test_prompts_answers_and_names_stay_text_and_the_first_difference_is_marked(report, tmp_path):
     for side, answer in (("golden", f"the river {MARKUP}"), ("reference", "the stone")):
         Case([[5]], [[report.tokenizer.encode(answer, special_tokens=False)]]).write(tmp_path / side, 0)
-    entry = {"case": "BS1-BM1", "adapter": -1, "sampling": {"num_beams": 1}, "prompts": [f"Say {MARKUP}"]}
-    (tmp_path / "golden/golden.json").write_text(json.dumps({"cases": [entry]}))
+        index = read_json(report.golden / "golden.json")
+        write_json(
+            tmp_path / side / "golden.json", index | {"cases": [index["cases"][0] | {"prompts": [f"Say {MARKUP}"]}]}
+        )
     manifest = replace(report.manifest, origin=Origin(source=f"From {MARKUP}", license=MARKUP))
     html = report_page(
         replace(report, manifest=manifest, golden=tmp_path / "golden", reference_golden=tmp_path / "reference")
@@ -82,12 +88,12 @@ def test_a_mark_never_splits_or_loses_a_character(report):
 
 
 def test_the_page_needs_no_reference_baseline_or_simulation(report, tmp_path):
-    speed = {key: value for key, value in report.speed.items() if key not in ("baseline", "speedup")}
-    verdict = report.verdict | {"fidelity_measured": False, "checks": []}
-    bare = replace(report, quality={}, speed=speed, verdict=verdict, kl_plot=[], layer_plot=[])
+    speed = replace(report.speed, baseline=None, speedup=None, speedup_note=None)
+    verdict = replace(report.verdict, fidelity_measured=False, checks=())
+    bare = replace(report, quality=Quality(), speed=speed, verdict=verdict, kl_plot=[], layer_plot=[])
     assert "Fidelity was not measured" in report_page(replace(bare, reference_golden=tmp_path / "absent"))
-    quality = {key: value for key, value in report.quality.items() if key not in ("quantization", "engine")}
-    quality["adapters"] = {"0": {"total": quality["total"]}}
+    adapters = {"0": Loss(total=report.quality.total)}
+    quality = replace(report.quality, quantization=None, engine=None, adapters=adapters)
     html = report_page(replace(report, quality=quality, layer_plot=[]))
     assert "cannot be split" in html and "lora-0 total" in html
 

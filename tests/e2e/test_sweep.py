@@ -18,7 +18,7 @@ import yaml
 
 from pipeline.errors import ConfigError
 from pipeline.experiments.cluster import LOOPBACK, Scheduler, connected, without_api_server
-from pipeline.experiments.trials import INPUTS, Step, plan_steps, plan_trials
+from pipeline.experiments.trials import Step, plan_steps, plan_trials
 from pipeline.experiments.worker import WORK_DIR_VARIABLE, Job, Site
 from pipeline.planning.pins import Pins
 from pipeline.planning.sweeps import expand
@@ -99,20 +99,15 @@ def test_each_distinct_stage_is_in_one_step_and_the_impossible_are_left_out(buil
     assert all(steps.index(earlier) < steps.index(step) for step in steps for earlier in step.after)
     assert sum(step.last for step in steps) == 6
 
+    arguments = ["quantize=int4_awq", "quantize.head=none,int8", "evaluate.size=2,3"]
+    steps = plan_steps(plan_trials(arguments, Path("conf"), Pins({}, tmp_path), **options)[0])
+    counts = Counter(stage for step in steps for stage in step.stages)
+    assert (counts["calibrate"], counts["quantize"], counts["record"], counts["evaluate"]) == (1, 2, 2, 4)
+    assert all(steps.index(earlier) < steps.index(step) for step in steps for earlier in step.after)
+
     arguments = ["engine=tensorrt_llm", "quantize=none", "engine.tensor_parallel=1,2"]
     trials, skipped = plan_trials(arguments, Path("conf"), Pins({}, tmp_path), **options | {"check_machine": False})
     assert [(trial.gpus, trial.timed_on_cpu) for trial in trials] == [(1, False), (2, False)], skipped
-
-
-def test_the_table_of_inputs_is_that_of_dvc_yaml():
-    stages = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
-    outputs = {
-        name: str(next(iter(out)) if isinstance(out, dict) else out)
-        for name in INPUTS
-        for out in stages[name].get("outs", ())
-    }
-    for stage, inputs in INPUTS.items():
-        assert {name for name, path in outputs.items() if path in stages[stage]["deps"]} == set(inputs)
 
 
 def test_an_embedded_sweep_survives_a_failure_and_repeats_only_what_is_missing(project, ray_folder):
@@ -138,7 +133,7 @@ def test_an_embedded_sweep_survives_a_failure_and_repeats_only_what_is_missing(p
     assert output.index("Skipping quantize=fp8") < output.index("2 to run") < output.index("[1/")
     assert "matches no linear layer" in output.partition("Failed: quantize=int4 quantize.exclude=[nothing]")[2]
     counts = Counter(stage for stage, _ in started())
-    assert (counts["download"], counts["reference"], counts["quantize"], counts["benchmark"]) == (0, 0, 2, 1)
+    assert (counts["download"], counts["reference"], counts["calibrate"], counts["benchmark"]) == (0, 0, 2, 1)
     assert project.run("git", "status", "--porcelain").output == before
 
     again = project.enginesmith(*arguments, "--dry").output

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -12,10 +13,13 @@ import yaml
 
 from pipeline import machine
 from pipeline.console import log
+from pipeline.engines.base import WORK
 from pipeline.engines.registry import parse_options
 from pipeline.errors import EnginesmithError
-from pipeline.planning.code import code_digests
-from pipeline.planning.composition import GROUPS, compose_params, dump_yaml
+from pipeline.graph import dvc_yaml
+from pipeline.planning.code import Code
+from pipeline.planning.composition import compose_params, dump_yaml
+from pipeline.planning.presets import DEFAULTS, GROUPS, PACKAGED
 from pipeline.settings import Config
 from pipeline.stages import configure
 from tests.support import tiny
@@ -68,7 +72,7 @@ def here(zoo, tmp_path, monkeypatch, caplog):
 
 def test_every_option_of_every_group_composes_to_a_valid_config():
     for group in GROUPS:
-        for option in (ROOT / "conf" / group).glob("*.yaml"):
+        for option in (PACKAGED / group).glob("*.yaml"):
             params = compose_params(ROOT / "conf", [f"{group}={option.stem}"])[0]
             assert parse_options(Config.parse(params).engine).name == params["engine"]["name"]
             assert group != "recipe" or params["recipe"] == option.stem
@@ -80,15 +84,47 @@ def test_the_shipped_params_are_what_conf_composes():
     assert (ROOT / "params.yaml").read_text() == dump_yaml(compose_params(ROOT / "conf", [])[0])
 
 
+def test_the_shipped_dvc_yaml_is_the_table_of_stages():
+    assert (ROOT / "dvc.yaml").read_text() == dvc_yaml(), "run `python -m pipeline.graph > dvc.yaml`"
+
+
+def test_a_new_config_shows_every_setting_with_its_default():
+    commented = (ROOT / "conf/config.yaml").read_text().partition("headings above it.\n")[2]
+    assert yaml.safe_load(re.sub("(?m)^# ", "", commented)) == yaml.safe_load(DEFAULTS.read_text())
+
+
+def test_a_model_named_in_the_config_is_used_or_refused(here, zoo):
+    here.configure({"model.source": str(zoo.model("gpt2"))})
+    assert "model=tiny replaces it" in here.refusal() and "model: null" in here.refusal()
+    here.configure(model=None)
+    here.run_configure()
+    assert here.params["model"]["source"] == str(zoo.model("gpt2"))
+
+
+def test_an_option_of_the_engine_can_be_set_in_the_config(here):
+    here.configure({"engine.kv_cache_precision": "u8"})
+    here.run_configure()
+    assert here.json("artifacts/specs/build.json")["engine"]["kv_cache_precision"] == "u8"
+
+
+@pytest.mark.parametrize("key", ["max_total_kl", "min_total_top1", "max_engine_kl", "min_speedup"])
+def test_a_limit_that_cannot_be_checked_is_an_error(here, key):
+    here.configure({f"gate.{key}": 0.5, "reference.enabled": False})
+    assert f"gate.{key}" in here.refusal()
+
+
 def test_a_setting_reaches_only_the_keys_that_it_affects(here):
     for values, stages in (
         ({"engine.max_seq_len": 200}, {"build"}),
         ({"engine.dtype": "float32"}, {"build", "report"}),
         ({"quantize.group_size": 64}, set()),  # what `auto` had chosen
-        ({"quantize.group_size": 32}, {"quantize", "report"}),  # approved goldens belong to a recipe
+        ({"quantize.group_size": 32}, {"calibrate", "quantize", "report"}),  # approved goldens belong to a recipe
+        ({"quantize.head": "none"}, {"quantize", "report"}),
+        ({"model.end_tokens": [7]}, {"quantize", "reference", "evaluate"}),
+        ({"engine.threads": 1}, {"golden", "evaluate", "benchmark", "report"}),
         ({"golden.length_penalty": 2}, {"reference", "golden"}),
         ({"golden.conversation.cache": 99}, set()),  # there is no conversation
-        ({"evaluate.size": 3}, {"reference"}),
+        ({"evaluate.size": 3}, {"tokenize"}),
         ({"benchmark.repeats": 2}, {"benchmark"}),
         ({"gate.max_engine_kl": 0.5}, {"report"}),
         ({"model.name": "other"}, {"golden", "report"}),
@@ -99,8 +135,8 @@ def test_a_setting_reaches_only_the_keys_that_it_affects(here):
 
 def test_a_calibration_line_counts_only_where_there_is_calibration(here, caplog):
     here.write("conf/data/tiny-calibration.txt", "another line")
-    assert here.run_configure() == {"quantize"}
-    assert "quantize changed: calib.sha256" in caplog.text
+    assert here.run_configure() == {"tokenize"}
+    assert "tokenize changed: calibration.sha256" in caplog.text
     here.configure(quantize="int8")
     here.run_configure()
     here.write("conf/data/tiny-calibration.txt", "a third line")
@@ -109,7 +145,7 @@ def test_a_calibration_line_counts_only_where_there_is_calibration(here, caplog)
 
 @pytest.mark.parametrize(
     ("library", "stages"),
-    [("openvino", ENGINE_STAGES), ("nvidia-modelopt", {"quantize"}), ("peft", set()), ("dvc", set())],
+    [("openvino", ENGINE_STAGES), ("nvidia-modelopt", {"calibrate"}), ("peft", set()), ("dvc", set())],
 )
 def test_a_library_version_reaches_the_stages_that_use_it(here, monkeypatch, caplog, library, stages):
     real = machine.version
@@ -131,14 +167,16 @@ def test_local_weights_count_by_content_and_are_not_read_again(here, monkeypatch
     configure.run()
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")
     os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert here.run_configure() == {"download"}
+    assert here.run_configure() == {"download", "evaluate"}
 
 
-def test_a_stage_is_keyed_on_the_code_that_it_imports_and_no_more():
-    golden = code_digests("pipeline.stages.golden", "pipeline.engines.openvino.runner")
+def test_a_stage_is_keyed_on_the_code_that_it_imports_and_no_more(tmp_path):
+    code = Code(tmp_path, WORK)
+    golden = code.digests("pipeline.stages.golden", engine="openvino", calls=["open"])
     assert {"pipeline.runtime.decoding", "pipeline.engines.openvino.runner"} <= set(golden)
     assert not [name for name in golden if any(word in name for word in ("graph", "quantization", "aoti", "planning"))]
-    assert "pipeline.quantization.calibration" in code_digests("pipeline.stages.quantize")  # imported inside a function
+    assert "pipeline.quantization.calibration" in code.digests("pipeline.stages.calibrate")  # imported in a function
+    assert "pipeline.engines.tensorrt_llm.worker" in code.digests(engine="tensorrt_llm", calls=["open"])  # a script
 
 
 def test_overrides_outlast_other_edits_and_end_with_an_edit_of_their_own(here, caplog):

@@ -4,8 +4,10 @@ import re
 
 import yaml
 
+from pipeline.cli.main import COMMANDS
 from pipeline.engines.support import support_table
 from pipeline.planning.composition import flatten
+from pipeline.planning.presets import DEFAULTS
 from tests.support.project import ROOT
 
 
@@ -13,13 +15,16 @@ def test_the_support_table_is_current():
     assert support_table() in (ROOT / "docs/engines.md").read_text(), "run `python -m pipeline.engines.support`"
 
 
-def test_the_configuration_page_names_every_key():
-    page, settings = (
-        (ROOT / "docs/configuration.md").read_text(),
-        yaml.safe_load((ROOT / "conf/config.yaml").read_text()),
-    )
-    del settings["defaults"]
-    assert [key for key in flatten(settings) if f"`{key[-1]}`" not in page] == []
+def test_the_configuration_page_has_a_row_for_every_key():
+    """A row starts with its keys in full."""
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.M)
+    documented = set(re.findall(r"`([\w.]+)`", " ".join(rows)))
+    assert {".".join(key) for key in flatten(yaml.safe_load(DEFAULTS.read_text()))} - documented == set()
+
+
+def test_the_commands_page_names_every_command():
+    page = (ROOT / "docs/commands.md").read_text()
+    assert [name for name in COMMANDS if f"enginesmith {name}" not in page] == []
 
 
 def test_every_link_leads_somewhere():

@@ -120,7 +120,7 @@ def test_only_a_models_own_family_is_in_its_keys(project):
         }
 
     project.write(f"{folder}/llama.py", project.read(f"{folder}/llama.py") + "EDITED = True\n")
-    assert configure()[1] == {"quantize.json", "reference.json", "benchmark.json"}
+    assert configure()[1] == {f"{name}.json" for name in ("calibrate", "record", "reference", "evaluate", "benchmark")}
     # The new file is all that the default engine needs to take its family.
     config = read_json(project.root / "models/tiny/config.json")
     project.write("models/tiny/config.json", json.dumps(config | {"model_type": "alpaca"}))

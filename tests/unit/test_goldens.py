@@ -8,12 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.opening import open_engine
-from pipeline.evaluation.quality import Simulation, measure_quality
-from pipeline.evaluation.reference import make_reference
+from pipeline.evaluation.quality import Fidelity, measure_quality
+from pipeline.evaluation.reference import record_answers, record_text
+from pipeline.evaluation.timing import median_ratio
 from pipeline.evaluation.verdict import judge
 from pipeline.files import folder_files
 from pipeline.goldens.arrays import Case, first_difference, make_goldens
+from pipeline.models.loading import load_model
+from pipeline.results import Distance, Quality, Speed
 from pipeline.runtime.runner import Prompt
 from pipeline.settings import GoldenSettings
 from pipeline.specs import Thresholds
@@ -38,7 +42,20 @@ SETTINGS = GoldenSettings(
 )
 ENTRIES = [PromptEntry("here", ids=row) for row in tiny.token_rows([4, 9])]
 WINDOWS = tiny.token_rows([48] * 3, seed=4)
-STRICT = Thresholds(max_total_kl=1e-4, min_total_top1=0.99, max_engine_kl=1e-4, min_speedup=None, equal_tokens=True)
+STRICT = Thresholds(
+    max_total_kl=1e-4, min_total_top1=0.99, max_engine_kl=1e-4, min_speedup=None, equal_tokens=True, engine_noise=1e-4
+)
+SPEED = Speed(
+    first_token_ms=1,
+    prefill_tokens_per_s=1,
+    prefill_spread=0,
+    decode_tokens_per_s=1,
+    decode_spread=0,
+    speedup=1.9,
+    peak_memory_mb=1,
+    engine_mb=1,
+    hardware="",
+)
 
 
 @given(st.lists(st.tuples(TOKENS, st.lists(TOKENS, min_size=2, max_size=2)), min_size=1, max_size=3))
@@ -63,22 +80,27 @@ def measured(zoo, folder, model, recipe):
     tokenizer = Tokenizer.read(engine)
     for name in ("reference", "scratch"):
         (folder / name).mkdir()
-    make_reference(zoo.original(model), tokenizer, WINDOWS, ENTRIES, SETTINGS, folder / "reference")
+    record_text(zoo.original(model), np.array(WINDOWS), folder / "reference")
+    record_answers(zoo.original(model), tokenizer, ENTRIES, SETTINGS, folder / "reference")
     with open_engine(engine) as runner:
-        make_goldens(runner, tokenizer, ENTRIES, SETTINGS, folder / "golden")
-    simulation = Simulation(checkpoint=checkpoint, adapters=[], dtype="float32", scratch=folder / "scratch")
-    return measure_quality(
-        lambda: open_engine(engine), folder / "reference", folder / "golden", simulation, "cpu"
-    ).metrics
+        batches = make_goldens(runner, tokenizer, ENTRIES, SETTINGS, folder / "golden")
+    fidelity = Fidelity(
+        reference=folder / "reference",
+        load_original=lambda dtype, device: load_model(model, dtype, device),
+        checkpoint=Checkpoint(checkpoint),
+        far_length=60,
+        scratch=folder / "scratch",
+    )
+    return measure_quality(lambda: open_engine(engine), tokenizer, batches, fidelity).quality()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_float32_build_writes_the_very_files_of_transformers(zoo, tmp_path, family):
     quality = measured(zoo, tmp_path, zoo.model(family), recipe_for())
     ours, theirs = (folder_files(tmp_path / name) for name in ("golden", "reference/golden"))
-    assert len(ours) == 13 and all(path.read_bytes() == theirs[name].read_bytes() for name, path in ours.items())
+    assert len(ours) == 17 and all(path.read_bytes() == theirs[name].read_bytes() for name, path in ours.items())
     assert Case.read(tmp_path / "golden", "BS3-BM1").prompts == [ENTRIES[row].ids for row in (0, 1, 0)]
-    assert judge(quality, {}, STRICT)["passed"]
+    assert judge(quality, SPEED, STRICT).passed
 
 
 def test_the_figures_equal_a_direct_computation_and_name_the_first_difference(zoo, tmp_path):
@@ -86,33 +108,48 @@ def test_the_figures_equal_a_direct_computation_and_name_the_first_difference(zo
     quality, oracle = measured(zoo, tmp_path, model, recipe), zoo.original(model)
     with open_engine(zoo.build("openvino", model, recipe)[0]) as runner:
         truth, engine = (np.concatenate([one.score(Prompt(row))[:-1] for row in WINDOWS]) for one in (oracle, runner))
-    assert quality["total"]["kl"] == pytest.approx(kl(truth, engine), rel=1e-3)
-    assert quality["total"]["top1"] == pytest.approx((truth.argmax(-1) == engine.argmax(-1)).mean(), abs=1e-4)
+    assert quality.total.kl == pytest.approx(kl(truth, engine), rel=1e-3)
+    assert quality.total.top1 == pytest.approx((truth.argmax(-1) == engine.argmax(-1)).mean(), abs=1e-4)
 
     losses = [oracle.model(input_ids=row, labels=row).loss.item() for row in torch.tensor(WINDOWS)[:, None]]
-    assert quality["total"]["perplexity_original"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
+    assert quality.total.perplexity_original == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
 
-    found = quality["goldens"]["differences"][0]
-    theirs, ours = (Case.read(tmp_path / name, found["case"]) for name in ("reference/golden", "golden"))
-    row, at = found["row"], found["position"]
-    expected, actual = theirs.answers[row][found["beam"]], ours.answers[row][found["beam"]]
+    found = quality.goldens.differences[0]
+    theirs, ours = (Case.read(tmp_path / name, found.case) for name in ("reference/golden", "golden"))
+    row, at = found.row, found.position
+    expected, actual = theirs.answers[row][found.beam], ours.answers[row][found.beam]
     logits = oracle.score(Prompt(theirs.prompts[row] + expected[:at]))[-1]
     assert expected[:at] == actual[:at]
-    assert found["margin"] == pytest.approx(logits[expected[at]] - logits[actual[at]], abs=1e-3)
+    assert found.margin == pytest.approx(logits[expected[at]] - logits[actual[at]], abs=1e-3)
 
     loose = replace(STRICT, max_total_kl=None, min_total_top1=None, equal_tokens=False)
-    assert judge(quality, {}, loose)["passed"]
-    for change, speed, blame in (
-        ({"max_total_kl": 1e-3}, {}, "quantization"),
-        ({"min_total_top1": 0.999}, {}, "quantization"),
-        ({"equal_tokens": True}, {}, "engine"),
-        ({"min_speedup": 2.0}, {"speedup": 1.9}, "engine"),
+    assert judge(quality, SPEED, loose).passed
+    for change, blame in (
+        ({"max_total_kl": 1e-3}, "quantization"),
+        ({"min_total_top1": 0.999}, "quantization"),
+        ({"equal_tokens": True}, "engine"),
+        ({"min_speedup": 2.0}, "engine"),
     ):
-        verdict = judge(quality, speed, replace(loose, **change))
-        assert (verdict["passed"], verdict["blame"]) == (False, [blame])
-    assert not judge(quality | {"adapters": {"0": quality | {"engine": {"kl": 0.01}}}}, {}, loose)["passed"]
+        verdict = judge(quality, SPEED, replace(loose, **change))
+        assert (verdict.passed, verdict.blame) == (False, (blame,))
+    adapted = replace(quality.losses[None], engine=Distance(kl=0.01, top1=1))
+    assert not judge(replace(quality, adapters={"0": adapted}), SPEED, loose).passed
+
+    not_run = {skipped.name: skipped.reason for skipped in judge(quality, SPEED, loose).not_run}
+    assert not_run["total.kl"] == "gate.max_total_kl=null switches it off"
+    assert not_run["far.end"] == "the checks reached 60 of the engine's 127 positions"
 
 
 def test_without_a_reference_the_verdict_says_so():
-    verdict = judge({}, {}, STRICT)
-    assert verdict["passed"] and not verdict["fidelity_measured"] and "not measured" in verdict["reasons"][0]
+    verdict = judge(Quality(), SPEED, STRICT)
+    assert verdict.passed and not verdict.fidelity_measured and "not measured" in verdict.reasons[0]
+
+
+def test_a_ratio_that_would_mislead_is_withheld_and_fails_a_limit_on_speed():
+    assert median_ratio(np.array([3.0, 3.1, 3.3]), waiting=0.02).value == 3.1
+    assert "busy" in median_ratio(np.array([8.7, 8.8, 8.9]), waiting=0.4).note
+    ratio = median_ratio(np.array([2.0, 3.0, 8.0]), waiting=0.0)
+    assert ratio.value is None and "from 2.0 to 8.0" in ratio.note
+    unsure = replace(SPEED, speedup=None, speedup_note=ratio.note)
+    verdict = judge(Quality(), unsure, replace(STRICT, min_speedup=1.0))
+    assert not verdict.passed and ratio.note in verdict.reasons[0]

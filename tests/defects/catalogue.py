@@ -1,0 +1,130 @@
+"""The defects that the gate must catch, by kind."""
+
+from functools import partial
+
+from tests.defects.planting import Defect
+
+DECODING = "runtime.decoding"
+OPENVINO = "engines.openvino.runner:OpenVinoStepper"
+GRAPH = "engines.openvino.graph:DecoderGraph"
+LLAMA_CPP = "engines.llama_cpp"
+TENSORRT_LLM = "engines.tensorrt_llm.runner:TensorRtLlmRunner"
+TOKENIZER = "text.tokenizer:Tokenizer"
+of_quantization = partial(Defect, blame="quantization")
+
+
+def after_export(statement):
+    """An edit of `export_model` that damages the model just before it is written."""
+    line = "export_hf_checkpoint(model, export_dir=output)"
+    return "quantization.calibration:export_model", (line, f"layer = model.model.layers[1]; {statement}; {line}")
+
+
+# fmt: off
+GENERATION = [
+    Defect("padding is attended to", "openvino", "build", f"{GRAPH}._attention_mask",
+           ("ops.not_equal(self.mask, ints(0))", "ops.not_equal(self.mask, ints(7))"), "generation.batch"),
+    Defect("positions of a row count from its neighbours", "openvino", "golden", f"{OPENVINO}._infer",
+           ("self._mask.sum(1, keepdims=True)", "self._mask.shape[1]"), "generation.batch"),
+    Defect("beams keep the first beam's cache", "openvino", "golden", f"{OPENVINO}.reorder",
+           ("self._parents[list(parents)]", "self._parents[[0] * len(parents)]"), "generation.beams"),
+    Defect("argmin for argmax", "openvino", "golden", f"{DECODING}:_SingleSearch.advance",
+           ("scores.argmax()", "scores.argmin()"), "generation.greedy"),
+    Defect("the second best token is picked", "openvino", "golden", f"{DECODING}:_SingleSearch.advance",
+           ("scores.argmax()", "scores.argsort()[-2]"), "generation.greedy"),
+    Defect("end tokens are ignored", "openvino", "golden", f"{DECODING}:_Search.is_over",
+           ("answer[-1] in self.end_ids", "False"), "generation.endings"),
+    Defect("only the first end token counts", "openvino", "golden", f"{DECODING}:_Search.is_over",
+           ("in self.end_ids", "in self.end_ids[:1]"), "generation.endings"),
+    Defect("answers stop a token early", "openvino", "golden", f"{DECODING}:_Search.is_over",
+           ("len(answer) >=", "len(answer) + 1 >="), "generation.endings"),
+    Defect("another token is fed back than was said", "openvino", "golden", f"{DECODING}:decode",
+           ("[[token] for", "[[token ^ 1] for"), "generation.decode"),
+    Defect("a finished row keeps its place in the cache", "openvino", "golden", f"{DECODING}:decode",
+           ("first + parent for", "len(parents) + parent for"), "generation.batch"),
+    Defect("beams are ranked worst first", "openvino", "golden", f"{DECODING}:_BeamSearch.answers",
+           ("in self.finished", "in self.finished[::-1]"), "generation.beams"),
+    Defect("a beam's score forgets its past", "openvino", "golden", f"{DECODING}:_BeamSearch.advance",
+           ("np.float32(score)", "np.float32(0)"), "generation.beams"),
+    Defect("top_k is ignored", "openvino", "golden", f"{DECODING}:_SingleSearch._draw",
+           ("self.sampling.top_k or len(scores)", "len(scores)"), "generation.sampling"),
+    Defect("the repetition penalty is inverted", "openvino", "golden", f"{DECODING}:_penalised",
+           ("seen < 0", "seen > 0"), "generation.sampling"),
+    Defect("decoding is given other tokens than prefill", "llama_cpp", "golden", f"{LLAMA_CPP}.runner:LlamaStepper._append",
+           ("(token, position,", "(token ^ (len(tokens) == 1 and start > 0), position,"), "generation.decode"),
+    Defect("a new beam lacks the start of its prompt", "llama_cpp", "golden", f"{LLAMA_CPP}.context:Context.copy",
+           ("-1, -1", "2, -1"), "generation.beams"),
+    Defect("beams share one slot", "aoti", "golden", "engines.aoti.cache:KvCache.reorder",
+           ("free.pop() if source in self.slots else source", "source"), "generation.beams"),
+    Defect("earlier requests leave tokens in the cache", "aoti", "golden", "engines.aoti.cache:KvCache.start",
+           ("self._sinks: Tensor | None = None",
+            "self.lengths[0] = 2 * (self.__dict__.setdefault('uses', []).append(0) or len(self.uses) > 30)"),
+           "generation.state"),
+    Defect("the rows of a batch are swapped", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._generate",
+           ("return completions", "return completions[::-1]"), "generation.batch"),
+    Defect("a greedy request is sampled", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._request",
+           ('settings["top_k"] = 1', 'settings |= {"top_k": 20, "seed": 0}'), "generation.greedy"),
+]
+TEXT = [
+    Defect("the tokenizer lowers the case", "openvino", "quantize", f"{TOKENIZER}.write",
+           ("self.backend.to_str()",
+            "json.dumps(json.loads(self.backend.to_str()) | {'normalizer': {'type': 'Lowercase'}})"), "text.ids"),
+    Defect("the start token is lost", "openvino", "quantize", f"{TOKENIZER}.write",
+           ("self.backend.to_str()",
+            "json.dumps(json.loads(self.backend.to_str()) | {'post_processor': None})"), "text.ids"),
+    Defect("the decoder is lost", "openvino", "quantize", f"{TOKENIZER}.write",
+           ("self.backend.to_str()",
+            "json.dumps(json.loads(self.backend.to_str()) | {'decoder': None})"), "text.decoding"),
+    Defect("the chat template is changed", "openvino", "quantize", f"{TOKENIZER}.write",
+           (": self.chat_template}", ": self.chat_template.replace('assistant', 'bot')}"), "text.template"),
+    Defect("a chat does not ask for an answer", "openvino", "golden", f"{TOKENIZER}.render",
+           ("add_generation_prompt=answer", "add_generation_prompt=False"), "text.template"),
+    Defect("the manifest names another end token", "openvino", "build", "engines.building:build_engine",
+           ("end_ids=info.end_ids", "end_ids=(5,)"), "text.end_tokens"),
+    Defect("the GGUF file has no chat template", "llama_cpp", "build", f"{LLAMA_CPP}.vocabulary:Vocabulary.write",
+           ("writer.add_chat_template(tokenizer.chat_template)", "pass"), "text.embedded"),
+]
+FAR_POSITIONS = [
+    Defect("positions stop counting at 200", "openvino", "golden", f"{OPENVINO}._infer",
+           ('"position_ids": positions', '"position_ids": positions.clip(max=200)'), "far."),
+    Defect("attention reaches back 128 tokens", "openvino", "build", f"{GRAPH}._attention_mask",
+           ("if window:", "if window := 128:"), "far."),
+    Defect("the cache wraps round", "aoti", "golden", "engines.aoti.runner:AotiStepper._feed",
+           ("positions[None] + cache.shift", "positions[None] % 160"), "far."),
+]
+WEIGHTS = [
+    of_quantization("a layer's output is lost", "openvino", "calibrate",
+                    *after_export("layer.mlp.down_proj.weight.zero_()"), "weights.modules"),
+    of_quantization("one row of a layer is lost", "openvino", "calibrate",
+                    *after_export("layer.mlp.up_proj.weight[3].zero_()"), "weights.modules"),
+    of_quantization("a norm is off by a twentieth", "openvino", "calibrate",
+                    *after_export("layer.input_layernorm.weight.mul_(1.05)"), "weights.modules"),
+    of_quantization("the head is rounded down", "openvino", "quantize", "quantization.head:_stored",
+                    ("scaled.round()", "scaled.floor()"), "weights.modules"),
+    of_quantization("the checkpoint has another RoPE base", "openvino", "calibrate",
+                    "quantization.export:portable_config",
+                    ('rope = dict(config.get("rope_parameters") or {})',
+                     'rope = config["rope_parameters"] = config["rope_parameters"] | {"rope_theta": 5200.0}; '
+                     "rope = dict(rope)"), "weights.config"),
+    Defect("the reader swaps the nibbles", "openvino", "build", "checkpoints.linear:unpack_int4",
+           ("((signed << 4) >> 4, signed >> 4)", "(signed >> 4, (signed << 4) >> 4)"), "weights.modules"),
+    Defect("the graph leaves out a layer's MLP", "openvino", "build", f"{GRAPH}.model",
+           ("x = ops.add(x, self._mlp(", "x = x if layer else ops.add(x, self._mlp("), "engine.kl"),
+    Defect("the rows of q and k are not reordered", "llama_cpp", "build", f"{LLAMA_CPP}.folding:RowGains._row_order",
+           ('role not in ("q", "k")', "True"), "engine.kl"),
+    Defect("llama.cpp quantizes a file without a layer", "gguf_type", "build", f"{LLAMA_CPP}.tensors:add_linear",
+           ("stored.values, float_type", 'stored.values * (name != "blk.1.ffn_down"), float_type'), "weights.engine"),
+]
+ADAPTERS = [
+    Defect("the adapter is dropped", "openvino", "golden", f"{OPENVINO}.start",
+           ("self._adapters[adapter]", "self._adapters[BASE]"), "adapters.0."),
+    Defect("the adapter stays on for the base model", "openvino", "golden", f"{OPENVINO}.start",
+           ("adapter != self._adapter", "self._adapter is None or adapter > self._adapter"), "generation.state"),
+    Defect("the adapter is a tenth too weak", "openvino", "golden", "models.lora:read_adapter",
+           ("np.float32(gain)", "np.float32(0.9 * gain)"), "adapters.0.effect"),
+    Defect("the adapter's keys are dropped", "llama_cpp", "build", f"{LLAMA_CPP}.adapters:convert_adapters",
+           ("if delta :=", 'if role != "k" and (delta := adapter.delta(block.linears[role])):  #'), "adapters.0."),
+    Defect("requests lose their adapter", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._request",
+           ('"adapter": prompt.adapter', '"adapter": BASE'), "adapters.0."),
+]
+# fmt: on
+DEFECTS = [*GENERATION, *TEXT, *FAR_POSITIONS, *WEIGHTS, *ADAPTERS]
