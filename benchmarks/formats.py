@@ -14,6 +14,7 @@ import numpy as np
 from pipeline.console import quiet_libraries
 from pipeline.formats import Quantization
 from pipeline.planning.composition import load_yaml
+from pipeline.results import Distance
 from pipeline.settings import CorpusSettings
 from pipeline.specs import Corpus
 from pipeline.workspace import MODEL, PARAMS, REFERENCE
@@ -28,32 +29,28 @@ RECIPES = {
 }
 
 
-def measure(recipe: Quantization, folder: Path) -> dict[str, float]:
+def measure(recipe: Quantization, folder: Path) -> Distance:
     from pipeline.checkpoints.reader import Checkpoint
     from pipeline.checkpoints.simulation import simulate
     from pipeline.evaluation.fidelity import Recorded, score
     from pipeline.evaluation.recording import Head
     from pipeline.evaluation.reference import WINDOWS
-    from pipeline.quantization.export import QuantizeJob, export_checkpoint
+    from pipeline.quantization.export import CalibrateJob
+    from pipeline.quantization.finishing import make_checkpoint
     from pipeline.runtime.original import OriginalRunner
     from pipeline.runtime.runner import BASE
     from pipeline.text.corpus import read_documents
     from pipeline.text.tokenizer_import import end_ids, import_tokenizer
     from pipeline.text.tokenizing import pack_windows
 
-    tokenizer, calib = import_tokenizer(MODEL), CorpusSettings.parse(load_yaml(PARAMS)["quantize"]["calib"])
-    windows, ends = (
-        pack_windows(read_documents(Corpus(settings=calib)), tokenizer, calib, "calib"),
-        end_ids(MODEL, tokenizer),
-    )
-    export_checkpoint(
-        QuantizeJob(model=MODEL, output=folder, recipe=recipe, tokenizer=tokenizer, end_ids=ends, windows=windows)
-    )
-    runner, original = (
-        OriginalRunner(simulate(Checkpoint(folder)), ends),
-        Recorded(REFERENCE, Head.read(REFERENCE, "cpu")),
-    )
-    return score(runner, BASE, np.load(REFERENCE / WINDOWS), {"original": original}).summary()["total"]
+    tokenizer = import_tokenizer(MODEL)
+    ends = end_ids(MODEL, tokenizer)
+    calib = CorpusSettings.parse(load_yaml(PARAMS)["quantize"]["calib"])
+    windows = pack_windows(read_documents(Corpus(settings=calib)), tokenizer, calib, "calib")
+    make_checkpoint(CalibrateJob(model=MODEL, output=folder, recipe=recipe, windows=windows), tokenizer, ends)
+    runner = OriginalRunner(simulate(Checkpoint(folder)), ends)
+    original = Recorded(REFERENCE, Head.read(REFERENCE, "cpu"))
+    return score(runner, BASE, np.load(REFERENCE / WINDOWS), {"original": original}).loss().total
 
 
 if __name__ == "__main__":
@@ -61,4 +58,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or RECIPES:
         with tempfile.TemporaryDirectory() as scratch:
             found = measure(RECIPES[name], Path(scratch))
-        print(f"{name}: KL {found['kl']:.3g}, top-1 {found['top1']:.3f}", flush=True)
+        print(f"{name}: KL {found.kl:.3g}, top-1 {found.top1:.3f}", flush=True)

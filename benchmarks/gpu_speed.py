@@ -69,9 +69,9 @@ def time_engine(folder: Path) -> dict[str, Any]:
     cache = (len(sizes) - 2) * torch.Size(setup.cache_shape).numel() * setup.cache_type.itemsize
     settings = partial(BenchmarkSettings, prompt_tokens=PROMPT, new_tokens=NEW, repeats=3, baseline=False)
     with open_engine(folder, verify=False) as runner:
-        return time_runner(runner, settings(batch_size=1)) | {
-            "batched": time_runner(runner, settings(batch_size=BATCH))["decode_tokens_per_s"],
-            "long": time_runner(runner, settings(batch_size=1, prompt_tokens=2048 - NEW)),
+        return time_runner(runner, settings(batch_size=1)).plain() | {
+            "batched": time_runner(runner, settings(batch_size=BATCH)).decode_tokens_per_s,
+            "long": time_runner(runner, settings(batch_size=1, prompt_tokens=2048 - NEW)).plain(),
             "peak": torch.cuda.max_memory_reserved(),
             "held": sum(sizes.values()) + cache,
             "read": sum(sizes.values()) - sizes[folder / ENTRY_FILE],  # a step reads one row of the embedding

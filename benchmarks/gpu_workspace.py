@@ -32,17 +32,19 @@ class Workspace:
             (root / name).parent.mkdir(exist_ok=True)
             shutil.copy(ROOT / name, root / name)
         (root / ".dvc/config.local").write_text(f"[core]\nno_scm = true\n[cache]\ndir = {root.parent / 'cache'}\n")
+        (root / "conf/model").mkdir()
         (root / "conf/model/local.yaml").write_text(yaml.safe_dump({"source": str(root.parent / "model")}))
         config = yaml.safe_load((root / "conf/config.yaml").read_text())
         choices = {"model": "local", "quantize": quantize, "engine": "aoti"}
-        for entry in config["defaults"][1:]:
-            entry.update({group: choices[group] for group in entry if group in choices})
+        for entry in config["defaults"]:
+            if isinstance(entry, dict):
+                entry.update({group: choices[group] for group in entry if group in choices})
         texts = {f"{key}.source": str(root.parent / f"{key}.jsonl") for key in ("quantize.calib", "evaluate")}
         for dotted, value in (texts | {"golden.chat_template": False} | settings).items():
             *parents, name = dotted.split(".")
             node = config
             for parent in parents:
-                node = node[parent]
+                node = node.setdefault(parent, {})
             node[name] = value
         (root / "conf/config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import llama_cpp
 
 from pipeline import machine
-from pipeline.engines.llama_cpp.library import MODEL_FILE, thread_count
+from pipeline.engines.llama_cpp.library import MODEL_FILE
 from pipeline.engines.opening import open_engine
 from pipeline.manifest import Manifest, read_manifest
 from pipeline.runtime.runner import Prompt, Runner, Sampling
@@ -33,14 +33,14 @@ def require_same_library(program: Path) -> None:
         raise SystemExit(f"{program} does not load libllama from {LIBRARIES}, so the two rates cannot be compared.")
 
 
-def their_rate(program: Path, engine: Path, manifest: Manifest, tokens: int) -> float:
+def their_rate(program: Path, engine: Path, manifest: Manifest, tokens: int, threads: int) -> float:
     cache = manifest.details["kv_cache_type"].lower()
     settings = {
         "-m": engine / MODEL_FILE,
         "-p": 0,
         "-n": tokens,
         "-r": 1,
-        "-t": thread_count(manifest.options["threads"]),
+        "-t": threads,
         "-fa": "on" if manifest.details["flash_attention"] else "off",
         "-ctk": cache,
         "-ctv": cache,
@@ -71,10 +71,10 @@ def main() -> None:
     with open_engine(args.engine_dir) as runner:
         our_rate(runner, 4)
         rounds = [
-            (our_rate(runner, args.tokens), their_rate(program, args.engine_dir, manifest, args.tokens))
+            (our_rate(runner, args.tokens), their_rate(program, args.engine_dir, manifest, args.tokens, runner.threads))
             for _ in range(args.rounds)
         ]
-    print(f"{machine.cpu()}, {thread_count(manifest.options['threads'])} threads, {manifest.details['tensor_types']}")
+    print(f"{machine.cpu()}, {runner.threads} threads, {manifest.details['tensor_types']}")
     ours, theirs = zip(*rounds, strict=True)
     rows = {"Enginesmith, tokens/s": ours, "llama-bench, tokens/s": theirs, "Ratio": [a / b for a, b in rounds]}
     for label, values in rows.items():

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from scratch import Cost, Scratch, timed
 
+from pipeline.graph import CACHED
 from pipeline.models.family import describe
 
 SHAPES = {"small": (576, 1536, 30, 9, 3), "large": (2048, 5632, 28, 32, 8)}
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-STAGES = ("download", "adapters", "quantize", "reference", "build", "golden", "evaluate", "benchmark")
 LIGHT = ("evaluate.size=2", "golden.max_new_tokens=8", "benchmark.repeats=1", "benchmark.new_tokens=8")
 
 
@@ -46,7 +46,7 @@ def measure(folder: Path, shape: tuple[int, ...]) -> tuple[int, dict[str, Cost]]
     maker.start()
     maker.join()
     project.set("model.source=./random", *LIGHT, *sys.argv[1:])
-    figures = {stage: timed([sys.executable, "-m", "pipeline", "stage", stage], folder) for stage in STAGES}
+    figures = {stage: timed([sys.executable, "-m", "pipeline", "stage", stage], folder) for stage in CACHED}
     return describe(json.loads((folder / "random/config.json").read_text())).parameters, figures
 
 
@@ -55,6 +55,6 @@ if __name__ == "__main__":
         (few, small), (many, large) = (measure(Path(scratch, name), shape) for name, shape in SHAPES.items())
     print(f"{few / 1e6:.0f}M and {many / 1e6:.0f}M weights, a ratio of {many / few:.1f}")
     print(f"memory bound for the larger, 1.5 x float32 + 1 GB: {6 * many / 1e9 + 1:.1f} GB")
-    for stage in STAGES:
+    for stage in CACHED:
         short, long, peak = small[stage].cpu_seconds, large[stage].cpu_seconds, large[stage].peak_gb
         print(f"{stage:<10} {short:6.1f} s {long:6.1f} s  x{long / short:<5.1f} peak {peak:.1f} GB")

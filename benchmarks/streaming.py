@@ -27,7 +27,7 @@ from pipeline.text.tokenizer import Tokenizer
 SINKS = 4
 
 
-def surprises(logits: np.ndarray, targets: Sequence[int]) -> np.ndarray:
+def nll(logits: np.ndarray, targets: Sequence[int]) -> np.ndarray:
     return -log_softmax(logits)[np.arange(len(targets)), targets]
 
 
@@ -35,7 +35,7 @@ def evicting(runner: SteppingRunner, ids: list[int], cache: int, sinks: int) -> 
     stream, step = SinkCache(runner.stepper, Window(cache, sinks)), cache // 8
     starts = range(0, len(ids) - 1, step)
     return np.concatenate(
-        [surprises(stream.extend_scoring(ids[i : i + step]), ids[i + 1 : i + step + 1]) for i in starts]
+        [nll(stream.extend_scoring(ids[i : i + step]), ids[i + 1 : i + step + 1]) for i in starts]
     )
 
 
@@ -47,7 +47,7 @@ def recomputing(runner: SteppingRunner, ids: list[int], cache: int) -> np.ndarra
         if earlier := ids[max(0, end - cache) : end - step]:
             runner.stepper.extend([earlier])
         logits = runner.stepper.extend_scoring(ids[end - step : end])
-        parts.append(surprises(logits, ids[end - step + 1 : end + 1]))
+        parts.append(nll(logits, ids[end - step + 1 : end + 1]))
     return np.concatenate(parts)
 
 

@@ -2,31 +2,31 @@
 
     python benchmarks/tolerances.py MODEL [BUILD ...] [-S OVERRIDE ...] [--json FILE]
 
-A BUILD is ENGINE:FORMAT, where llama.cpp's FORMAT may be one of its own types; the default is all that run on a CPU.
-For each it prints the mean KLs, and the largest share of a limit for each kind of measure. A share above 1 fails.
+A BUILD is ENGINE:FORMAT[:OVERRIDE...], where llama.cpp's FORMAT may be one of its own types. The default is all that
+run on a CPU. For each it prints the mean KLs, and the largest share of a limit for each kind of measure. A share
+above 1 fails.
 """
 
 import argparse
 import contextlib
 import importlib
 import json
-import os
-import shutil
 import tempfile
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 from unittest import mock
 
 from scratch import Scratch
 
+from pipeline import specs
 from pipeline.console import quiet_libraries
 from pipeline.engines.llama_cpp.engine import GgufType
-from pipeline.evaluation.verdict import finding_limit, judge
-from pipeline.files import read_json
+from pipeline.evaluation.verdict import finding_limit
+from pipeline.graph import CACHED, downstream
 from pipeline.planning.composition import compose_params, dump_yaml
-from pipeline.results import Finding
-from pipeline.specs import ReportSpec
-from pipeline.workspace import CONF, PARAMS, QUALITY, SPECS, read_spec
+from pipeline.results import Quality, Verdict
+from pipeline.stages import configure
+from pipeline.workspace import CONF, PARAMS, QUALITY, VERDICT
 
 FORMATS = ("none", "int8", "int4", "int4_awq")
 BUILDS = [
@@ -34,7 +34,7 @@ BUILDS = [
     "aoti:fp8",
     *(f"llama_cpp:{name}" for name in get_args(GgufType)),
 ]
-SHARED = ("download", "adapters", "reference", "quantize")  # run again only when their spec changes
+UNTIMED = ("benchmark.baseline=false", "benchmark.repeats=1", "benchmark.prompt_tokens=2", "benchmark.new_tokens=2")
 
 
 def overrides_of(build: str) -> list[str]:
@@ -44,38 +44,38 @@ def overrides_of(build: str) -> list[str]:
     return [f"engine={engine}", f"quantize={name}", *more]
 
 
-def run_stages(overrides: list[str], done: dict[str, str]) -> None:
-    """In this process, which spares each stage the imports."""
+def run_stages(overrides: list[str], done: dict[str, specs.Spec]) -> None:
+    """In this process, which spares each stage the imports. `done` has the specs of the last call."""
     PARAMS.write_text(dump_yaml(compose_params(CONF, overrides)[0]))
     with mock.patch.dict("os.environ", DVC_EXP_NAME="benchmark"):
-        importlib.import_module("pipeline.stages.configure").run()
-    for stage in (*SHARED, "build", "golden", "evaluate"):
-        spec = (SPECS / f"{stage}.json").read_text()
-        if stage not in SHARED or done.get(stage) != spec:
-            importlib.import_module(f"pipeline.stages.{stage}").run()
-        done[stage] = spec
+        configure.run()
+    wanted = {name: getattr(specs, stage.spec).read(name) for name, stage in CACHED.items()}
+    stale = downstream([name for name in CACHED if wanted[name] != done.get(name)])
+    for name in (name for name in CACHED if name in stale):
+        importlib.import_module(f"pipeline.stages.{name}").run(wanted[name])
+    done |= wanted
 
 
-def report(build: str) -> dict[str, object]:
-    quality, limits = read_json(QUALITY), read_spec("report", ReportSpec).thresholds
-    verdict = judge(quality, {}, limits)
+def report(build: str) -> dict[str, Any]:
+    quality = Quality.read(QUALITY)
+    verdict = Verdict.read(VERDICT)
+    limits = specs.ReportSpec.read("report").thresholds
     used: dict[str, float] = {}
-    for finding in map(Finding.parse, quality["findings"]):
+    for finding in quality.findings:
         if limit := finding_limit(finding, limits):
             used[finding.measure] = max(used.get(finding.measure, 0.0), finding.value / limit)
-    total = quality["total"]
     print(
-        f"{build}: {'passed' if verdict['passed'] else verdict['reasons']}; "
-        f"total.kl {total['kl']:.2g} of {limits.max_total_kl}, top-1 {total['top1']:.3f}, "
-        f"engine.kl {quality['engine']['kl']:.2g} of {limits.max_engine_kl}; "
+        f"{build}: {'passed' if verdict.passed else verdict.reasons}; "
+        f"total.kl {quality.total.kl:.2g} of {limits.max_total_kl}, top-1 {quality.total.top1:.3f}, "
+        f"engine.kl {quality.engine.kl:.2g} of {limits.max_engine_kl}; "
         + ", ".join(f"{measure} {share:.2f}" for measure, share in used.items()),
         flush=True,
     )
-    return {"build": build, "quality": quality, "limits": limits.plain()}
+    return {"build": build, "quality": quality.plain(), "limits": limits.plain()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a hub id, or a folder by its absolute path")
     parser.add_argument("builds", nargs="*", default=BUILDS)
     parser.add_argument("-S", dest="overrides", action="append", default=[])
@@ -83,21 +83,16 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="leave out the checks of generation")
     arguments = parser.parse_args()
     quiet_libraries()
-    os.environ["TORCHDYNAMO_DISABLE"] = "0"  # `quantize` would switch it off for this process, and `aoti` needs it
     if arguments.quick:
         importlib.import_module("pipeline.evaluation.quality").PROBES.clear()
-    done: dict[str, str] = {}
-    root = Path(tempfile.mkdtemp())
-    try:
-        with contextlib.chdir(Scratch(root).root):
-            for build in arguments.builds:
-                run_stages([f"model.source={arguments.model}", *overrides_of(build), *arguments.overrides], done)
-                row = report(build) | {"model": arguments.model, "overrides": arguments.overrides}
-                if arguments.json:
-                    with arguments.json.open("a") as file:
-                        print(json.dumps(row), file=file)
-    finally:
-        shutil.rmtree(root)
+    done: dict[str, specs.Spec] = {}
+    with tempfile.TemporaryDirectory() as root, contextlib.chdir(Scratch(Path(root)).root):
+        for build in arguments.builds:
+            run_stages([f"model.source={arguments.model}", *UNTIMED, *overrides_of(build), *arguments.overrides], done)
+            row = report(build) | {"model": arguments.model, "overrides": arguments.overrides}
+            if arguments.json:
+                with arguments.json.open("a") as file:
+                    print(json.dumps(row), file=file)
 
 
 if __name__ == "__main__":

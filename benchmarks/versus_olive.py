@@ -121,13 +121,13 @@ def main(python: str, scratch: Path) -> None:
         for _ in range(ROUNDS):
             olive("-c", DECODE, model)
             other = float((theirs / "last.log").read_text().split()[-1])
-            rates.append((time_runner(runner, SHAPE)["decode_tokens_per_s"], other))
+            rates.append((time_runner(runner, SHAPE).decode_tokens_per_s, other))
     ratio = statistics.median(mine / other for mine, other in rates)
     print("decode: ours {:.0f} tokens/s, Olive {:.0f}".format(*np.median(rates, axis=0)), f"ratio {ratio:.2f}")
 
     olive("-c", SCORE, model, reference / "windows.npy")
     windows, original = np.load(reference / "windows.npy"), Recorded(reference, Head.read(reference, "cpu"))
-    kl = score(SavedLogits(theirs, windows), BASE, windows, {"original": original}).summary()["total"]["kl"]
+    kl = score(SavedLogits(theirs, windows), BASE, windows, {"original": original}).loss().total.kl
     size = sum(path.stat().st_size for path in folder_files(model).values()) / 1e6
     print(f"KL: ours {ours.metrics('quality')['total']['kl']:.3f}, Olive {kl:.3f}")
     print(f"size: ours {ours.metrics('speed')['engine_mb']:.0f} MB, Olive {size:.0f} MB")
