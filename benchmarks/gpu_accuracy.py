@@ -34,7 +34,9 @@ VARIANTS = {
     "fp8-kv": ("fp8", {"quantize.kv_cache": "fp8"}),
 }
 COMMON = {"quantize.calib.size": 128, "quantize.calib.length": 256, "evaluate.size": 32, "benchmark.baseline": False}
-VOCAB, BATCH, LENGTH = 4096, 64, 256
+VOCAB = 4096
+BATCH = 64
+LENGTH = 256
 
 
 def train(folder: Path, seconds: float) -> None:
@@ -44,7 +46,8 @@ def train(folder: Path, seconds: float) -> None:
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, num_hidden_layers=6, **sizes)).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    start, steps = time.monotonic(), 0
+    start = time.monotonic()
+    steps = 0
     while (done := (time.monotonic() - start) / seconds) < 1:
         steps += 1
         optimizer.param_groups[0]["lr"] = 1e-3 * min(steps / 100, 1) * (1 + math.cos(math.pi * done)) / 2

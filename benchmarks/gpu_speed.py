@@ -20,13 +20,15 @@ from gpu_workspace import Workspace, prepare_text, print_table
 from transformers import AutoModelForCausalLM, Phi3Config
 
 from pipeline.console import quiet_libraries
-from pipeline.engines.aoti.plan import ENTRY_FILE, Plan
+from pipeline.engines.aoti.plan import ENTRY_FILE, Programs
 from pipeline.engines.opening import open_engine
 from pipeline.evaluation.timing import time_runner
 from pipeline.manifest import read_manifest
 from pipeline.settings import BenchmarkSettings
 
-PROMPT, NEW, BATCH = 128, 256, 8
+PROMPT = 128
+NEW = 256
+BATCH = 8
 COMMON = {"engine.max_seq_len": 2048, "engine.max_batch_size": BATCH, "engine.max_beam_width": 1}
 COMMON |= {"golden.cases": [[1, 1], [2, 1]], "benchmark.baseline": False}
 FP8 = {"quantize.kv_cache": "fp8", "quantize.calib.size": 512, "quantize.calib.length": 512}
@@ -35,7 +37,8 @@ FP8 = {"quantize.kv_cache": "fp8", "quantize.calib.size": 512, "quantize.calib.l
 def copy_rate() -> float:
     """Bytes read and written per second."""
     source = torch.randn(1 << 30, device="cuda")
-    target, times = torch.empty_like(source), []
+    target = torch.empty_like(source)
+    times = []
     for _ in range(20):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
@@ -64,7 +67,7 @@ def time_transformers(model: Any, repeats: int, **options: Any) -> dict[str, flo
 
 
 def time_engine(folder: Path) -> dict[str, Any]:
-    setup = Plan.parse(read_manifest(folder).details).setup
+    setup = Programs.parse(read_manifest(folder).details).setup
     sizes = {path: path.stat().st_size for path in folder.glob("weights/*")}
     cache = (len(sizes) - 2) * torch.Size(setup.cache_shape).numel() * setup.cache_type.itemsize
     settings = partial(BenchmarkSettings, prompt_tokens=PROMPT, new_tokens=NEW, repeats=3, baseline=False)
@@ -105,7 +108,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32)
     arguments = parser.parse_args()
     quiet_libraries()
-    folder, copy = arguments.folder.resolve(), copy_rate()
+    folder = arguments.folder.resolve()
+    copy = copy_rate()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy rate {copy / 1e12:.2f} TB/s", flush=True)
     prepare_text(folder, 8, 4096)
     torch.manual_seed(0)

@@ -59,13 +59,15 @@ class Workspace:
             stderr=subprocess.STDOUT,
             text=True,
         )
-        stage, last = "configure", time.monotonic()
+        stage = "configure"
+        last = time.monotonic()
         with (self.root / "repro.log").open("a", buffering=1) as log:
             for line in process.stdout or ():
                 log.write(line)
                 now = time.monotonic()
                 self.seconds[stage] = self.seconds.get(stage, 0) + now - last
-                stage, last = found[1] if (found := re.match(r"Running stage '(\w+)'", line)) else stage, now
+                stage = found[1] if (found := re.match(r"Running stage '(\w+)'", line)) else stage
+                last = now
         if process.wait():
             raise SystemExit(f"dvc repro failed in {self.root}:\n{(self.root / 'repro.log').read_text()[-2000:]}")
 
@@ -77,17 +79,20 @@ def prepare_text(folder: Path, megabytes: int, vocab: int) -> tuple[list[str], P
     """Write calibration and evaluation files from torch's own sources. Returns other files, and a tokenizer."""
     paths = sorted(Path(torch.__file__).parent.rglob("*.py"))
     random.Random(0).shuffle(paths)
-    texts, size = [], 0
+    texts = []
+    size = 0
     while size < megabytes * 1e6 and paths:
         texts.append(paths.pop().read_text(errors="replace")[:40000])
         size += len(texts[-1])
-    held_out, rest = texts[:100], texts[100:]
+    held_out = texts[:100]
+    rest = texts[100:]
     folder.mkdir(parents=True)
     for name, documents in (("evaluate", [text[:2000] for text in held_out]), ("quantize.calib", rest[:400])):
         lines = (json.dumps({"text": text}) + "\n" for text in documents if text.strip())
         (folder / f"{name}.jsonl").write_text("".join(lines))
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab,
         special_tokens=["<unk>", "<s>", "</s>"],

@@ -64,7 +64,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    program, manifest = args.llama_bench.resolve(), read_manifest(args.engine_dir)
+    program = args.llama_bench.resolve()
+    manifest = read_manifest(args.engine_dir)
     if manifest.engine != "llama_cpp":
         parser.error(f"{args.engine_dir} was built with engine={manifest.engine}, not llama_cpp")
     require_same_library(program)

@@ -56,5 +56,7 @@ if __name__ == "__main__":
     print(f"{few / 1e6:.0f}M and {many / 1e6:.0f}M weights, a ratio of {many / few:.1f}")
     print(f"memory bound for the larger, 1.5 x float32 + 1 GB: {6 * many / 1e9 + 1:.1f} GB")
     for stage in CACHED:
-        short, long, peak = small[stage].cpu_seconds, large[stage].cpu_seconds, large[stage].peak_gb
+        short = small[stage].cpu_seconds
+        long = large[stage].cpu_seconds
+        peak = large[stage].peak_gb
         print(f"{stage:<10} {short:6.1f} s {long:6.1f} s  x{long / short:<5.1f} peak {peak:.1f} GB")

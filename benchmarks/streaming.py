@@ -32,16 +32,16 @@ def nll(logits: np.ndarray, targets: Sequence[int]) -> np.ndarray:
 
 
 def evicting(runner: SteppingRunner, ids: list[int], cache: int, sinks: int) -> np.ndarray:
-    stream, step = SinkCache(runner.stepper, Window(cache, sinks)), cache // 8
+    stream = SinkCache(runner.stepper, Window(cache, sinks))
+    step = cache // 8
     starts = range(0, len(ids) - 1, step)
-    return np.concatenate(
-        [nll(stream.extend_scoring(ids[i : i + step]), ids[i + 1 : i + step + 1]) for i in starts]
-    )
+    return np.concatenate([nll(stream.extend_scoring(ids[i : i + step]), ids[i + 1 : i + step + 1]) for i in starts])
 
 
 def recomputing(runner: SteppingRunner, ids: list[int], cache: int) -> np.ndarray:
     """A fresh pass over the latest tokens for each step, which is as good as a window of this size can be."""
-    step, parts = cache // 8, []
+    step = cache // 8
+    parts = []
     for end in range(step, len(ids), step):
         runner.stepper.start(1)
         if earlier := ids[max(0, end - cache) : end - step]:
@@ -53,7 +53,8 @@ def recomputing(runner: SteppingRunner, ids: list[int], cache: int) -> np.ndarra
 
 def plot(curves: dict[str, np.ndarray], block: int, path: Path) -> None:
     powers = {name: losses.reshape(-1, block).mean(1) / np.log(10) for name, losses in curves.items()}
-    top, count = int(np.ceil(np.max(list(powers.values())))), len(powers["no sinks"])
+    top = int(np.ceil(np.max(list(powers.values()))))
+    count = len(powers["no sinks"])
     xs = np.linspace(70, 650, count).round()
 
     def height(power: float) -> int:
@@ -144,7 +145,8 @@ def talk(name: str, runner: Runner, turns: list[str], arguments: argparse.Namesp
     table = np.array(rows)
     for quarter, part in enumerate(np.array_split(table, 4), 1):
         rate = part[:, 0].sum() / part[:, 1].sum()
-        memory, prompts = part[:, 2].max(), part[:, 3].sum()
+        memory = part[:, 2].max()
+        prompts = part[:, 3].sum()
         print(f"{name}, quarter {quarter}: {rate:.1f} tokens/s, {memory:.0f} MB, {prompts:.0f} prompt tokens")
     overall = table[:, 0].sum() / table[:, 1].sum()
     print(f"{name}: {len(turns)} turns, {table[:, 0].sum():.0f} new tokens, {overall:.1f} tokens/s", flush=True)

@@ -84,7 +84,8 @@ class SavedLogits(Runner):
 
 def empty_pipeline(ours: Path, folder: Path) -> Scratch:
     """The same stages, dependencies and outputs, with commands that do nothing."""
-    project, pipeline = Scratch(folder), yaml.safe_load((ours / "dvc.yaml").read_text())
+    project = Scratch(folder)
+    pipeline = yaml.safe_load((ours / "dvc.yaml").read_text())
     for stage in pipeline["stages"].values():
         stage["cmd"] = "true"
     (folder / "dvc.yaml").write_text(yaml.safe_dump(pipeline, sort_keys=False))
@@ -115,7 +116,8 @@ def main(python: str, scratch: Path) -> None:
     times = np.median([(ours.repro(), olive(*workflow), empty.repro()) for _ in range(ROUNDS)], axis=0)
     print("unchanged run: ours {:.2f} s, Olive {:.2f} s, an empty DVC pipeline {:.2f} s".format(*times))
 
-    model, reference = next(theirs.glob("built/**/genai_config.json")).parent, ours.root / "artifacts/reference"
+    model = next(theirs.glob("built/**/genai_config.json")).parent
+    reference = ours.root / "artifacts/reference"
     rates = []
     with open_engine(ours.root / "artifacts/engine") as runner:
         for _ in range(ROUNDS):
@@ -126,7 +128,8 @@ def main(python: str, scratch: Path) -> None:
     print("decode: ours {:.0f} tokens/s, Olive {:.0f}".format(*np.median(rates, axis=0)), f"ratio {ratio:.2f}")
 
     olive("-c", SCORE, model, reference / "windows.npy")
-    windows, original = np.load(reference / "windows.npy"), Recorded(reference, Head.read(reference, "cpu"))
+    windows = np.load(reference / "windows.npy")
+    original = Recorded(reference, Head.read(reference, "cpu"))
     kl = score(SavedLogits(theirs, windows), BASE, windows, {"original": original}).loss().total.kl
     size = sum(path.stat().st_size for path in folder_files(model).values()) / 1e6
     print(f"KL: ours {ours.metrics('quality')['total']['kl']:.3f}, Olive {kl:.3f}")

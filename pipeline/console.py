@@ -49,7 +49,9 @@ def show_log(stream: TextIO, level: int = logging.INFO) -> None:
 def noise_to(path: Path) -> Iterator[None]:
     """Send descriptors 1 and 2 to `path`, which catches native libraries too. Our log stays on the screen."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    out, err, handlers = os.dup(1), os.dup(2), log.handlers
+    out = os.dup(1)
+    err = os.dup(2)
+    handlers = log.handlers
     with path.open("wb") as sink, os.fdopen(out, "w", errors="replace") as screen:
         show_log(screen, log.level)
         os.dup2(sink.fileno(), 1)
@@ -70,7 +72,8 @@ def noise_to(path: Path) -> Iterator[None]:
 @contextmanager
 def working(label: str) -> Iterator[None]:
     """Announce a step of unknown length, and say now and then that it is still going."""
-    start, done = time.monotonic(), threading.Event()
+    start = time.monotonic()
+    done = threading.Event()
 
     def beat() -> None:
         while not done.wait(_HEARTBEAT_S):

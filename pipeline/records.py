@@ -63,7 +63,8 @@ def _explain(root: type, error: "ValidationError", prefix: str) -> str:
     for item in error.errors():
         # Past the last field name, `loc` names a list index or a member of a union.
         path: list[str] = []
-        owner, known = root, {}
+        owner = root
+        known = {}
         for part in item["loc"]:
             if not dataclasses.is_dataclass(owner):
                 break

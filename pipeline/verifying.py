@@ -23,7 +23,8 @@ def verify_engine(
     threads: int | None = None,
 ) -> Replay:
     """Demands equal tokens if the goldens were made on this platform, or if `exact`."""
-    manifest, approval = read_manifest(folder), read_approval(goldens)
+    manifest = read_manifest(folder)
+    approval = read_approval(goldens)
     expectations = read_expectations(goldens, manifest.end_ids, fill=fill, max_new_tokens=max_new_tokens)
     with open_engine(folder, threads=threads) as runner:
         here = engine(manifest.engine).platform(parse_options(manifest.options))

@@ -33,7 +33,8 @@ class SimulatedLinear(nn.Linear):
         if stored.bias is not None:
             self.bias = nn.Parameter(stored.bias.to(device, dtype), requires_grad=False)
         self.pre_scale = placed(stored.pre_scale)
-        self.input_kind, self.input_scale = stored.input_kind, placed(stored.input_scale, torch.float32)
+        self.input_kind = stored.input_kind
+        self.input_scale = placed(stored.input_scale, torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
         seen = x if self.pre_scale is None else x * self.pre_scale
@@ -48,7 +49,8 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
     with init_empty_weights():
         model = AutoModelForCausalLM.from_config(built_in_config(checkpoint.info.model_config), dtype=compute)
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
     for module, name in names.items():
         if isinstance(module, nn.Linear | Conv1D):

@@ -1,4 +1,4 @@
-"""`enginesmith doctor`: what this machine can build, and the command that mends each lack."""
+"""`enginesmith doctor`: what this machine can build, and how to install what is missing."""
 
 import argparse
 
@@ -17,9 +17,9 @@ def run(arguments: argparse.Namespace) -> int:
     gpus = ", ".join(f"{gpu.name} (SM {gpu.sm}, {gpu.memory_mb // 1000} GB)" for gpu in machine.gpus()) or "none"
     unusable = "; torch is a CPU-only build" if machine.gpus() and not machine.torch_has_cuda() else ""
     print(f"CPU: {machine.cpu()}, {machine.cores()} cores\nGPU: {gpus}{unusable}\n")
-    findings = diagnose(CONF if CONF.is_dir() else shipped_project() / CONF, PARAMS)
-    for finding in findings:
-        print(f"{finding.subject:<22}{'not ready' if finding.lacks else 'ready':<11}{finding.detail}".rstrip())
-        for lack in finding.lacks:
-            print(f"    {lack.problem}\n    -> {lack.remedy}")
-    return int(any(finding.required and finding.lacks for finding in findings))
+    parts = diagnose(CONF if CONF.is_dir() else shipped_project() / CONF, PARAMS)
+    for part in parts:
+        print(f"{part.subject:<22}{'not ready' if part.missing else 'ready':<11}{part.detail}".rstrip())
+        for item in part.missing:
+            print(f"    {item.problem}\n    -> {item.remedy}")
+    return int(any(part.required and part.missing for part in parts))

@@ -65,7 +65,8 @@ def _prompts(arguments: argparse.Namespace, loaded: running.Loaded) -> list[tupl
     from pipeline.text.token_files import read_prompt_table
     from pipeline.text.tokenizing import encode_prompt
 
-    runner, tokenizer = loaded.runner, loaded.tokenizer
+    runner = loaded.runner
+    tokenizer = loaded.tokenizer
     if arguments.input_file:
         entries = read_prompts(arguments.input_file, runner.end_ids[0])
     else:

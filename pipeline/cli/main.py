@@ -17,7 +17,7 @@ COMMANDS = {
     "init": "make a new project",
     "upgrade": "give an older project today's stages and presets",
     "presets": "list the models, formats, engines and recipes that have a preset",
-    "doctor": "show what this machine can build, and how to mend each lack",
+    "doctor": "show what this machine can build, and how to install what is missing",
     "generate": "run an engine, or the original model, on prompts",
     "chat": "hold an endless conversation with an engine",
     "approve": "keep this build's goldens in Git, as the answers that later builds must give",

@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeline.errors import ConfigError, InputError
 from pipeline.experiments.listing import list_runs
 from pipeline.experiments.lockfile import LOCK
-from pipeline.experiments.repository import Repository
+from pipeline.experiments.repository import GitProject
 from pipeline.experiments.sweep import Sweep
 from pipeline.experiments.trials import Trial, plan_steps, plan_trials
 from pipeline.files import read_json
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--cpus is {arguments.cpus}.", "Give 1 or more.")
     if (arguments.remote or arguments.no_push_weights) and not arguments.address:
         raise InputError("--remote and --no_push_weights are for a cluster.", "Give --address, or leave them out.")
-    repository = Repository(Path.cwd(), [CONF, Path(GOLDENS), Path("pipeline")])
+    repository = GitProject(Path.cwd(), [CONF, Path(GOLDENS), Path("pipeline")])
     pins = Pins(read_json(REVISIONS) if REVISIONS.exists() else {}, MEMO)
     trials, skipped = plan_trials(
         arguments.overrides,
@@ -66,12 +66,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _sweep(arguments: argparse.Namespace, repository: Repository, pins: Pins) -> Sweep:
+def _sweep(arguments: argparse.Namespace, repository: GitProject, pins: Pins) -> Sweep:
     if arguments.address:
         site, remote = repository.remote_site(arguments.remote, push_weights=not arguments.no_push_weights)
         print(f"Outputs go to the remote {remote}{', downloaded weights too' * site.push_weights}.", flush=True)
     else:
-        site, remote = repository.local_site((MEMO / "sweep").resolve()), None
+        site = repository.local_site((MEMO / "sweep").resolve())
+        remote = None
     return Sweep(
         repository=repository,
         site=site,

@@ -20,7 +20,7 @@ def check_beams(bench: Bench) -> Iterator[Result]:
     runner = bench.runner
     if runner.limits.max_beam_width == 1:
         return
-    search = _Search(bench)
+    search = _BeamAudit(bench)
     search.step_by_step(bench.prompt(12, 5))
     search.with_early_ends(bench.prompt(12, 5))
     search.at_full_size(BASE)
@@ -32,7 +32,7 @@ def check_beams(bench: Bench) -> Iterator[Result]:
         yield NotRun(name="adapters.beams", reason="this engine cannot combine beams with an adapter")
 
 
-class _Search:
+class _BeamAudit:
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
         self.width = min(_WIDTH, bench.runner.limits.max_beam_width)
@@ -77,7 +77,8 @@ class _Search:
         return completion.beams
 
     def _judge(self, prompt: Prompt, completion: Completion, sampling: Sampling) -> None:
-        beams, end_ids = completion.beams, self.bench.runner.end_ids
+        beams = completion.beams
+        end_ids = self.bench.runner.end_ids
         if (distinct := len(set(map(tuple, beams)))) != sampling.num_beams or distinct != len(beams):
             self.wrong.append(f"a search of {sampling.num_beams} beams gives {len(beams)}, {distinct} of them distinct")
         self.wrong += filter(None, (ending_fault(beam, sampling, end_ids) for beam in beams))

@@ -26,7 +26,8 @@ class Head:
 
     @classmethod
     def of(cls, model: Any) -> "Head":
-        layer, config = model.get_output_embeddings(), model.config
+        layer = model.get_output_embeddings()
+        config = model.config
         gain = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         cap = getattr(config, "final_logit_softcapping", None) or 0
         tensors = {"weight": layer.weight.detach(), "gain": torch.tensor(float(gain)), "cap": torch.tensor(float(cap))}
@@ -60,7 +61,8 @@ def final_states(model: Any, rows: Sequence[Sequence[int]] | np.ndarray) -> np.n
 @torch.no_grad()
 def record(model: Any, windows: np.ndarray, path: Path, label: str) -> None:
     """Write the final states of `windows` [rows, tokens] to the .npy file `path`, a batch at a time."""
-    head, probe = Head.of(model), windows[:1, :4]
+    head = Head.of(model)
+    probe = windows[:1, :4]
     own = (
         model(input_ids=torch.tensor(probe, dtype=torch.int64, device=model.device), use_cache=False).logits[0].float()
     )

@@ -112,7 +112,8 @@ def _run(runner: Runner, prompts: list[Prompt], sampling: Sampling) -> tuple[flo
 
     start = time.perf_counter()
     runner.generate(prompts, sampling, note)
-    end, first = time.perf_counter(), max(arrivals.values())
+    end = time.perf_counter()
+    first = max(arrivals.values())
     return first - start, end - first
 
 

@@ -63,7 +63,8 @@ def check_requantized(engine: Checkpoint, checkpoint: Checkpoint, allowances: Ma
 def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float]]:
     """A description of each tensor, and its error as a share of what is allowed."""
     names = {module: name for name, module in original.named_modules()}
-    embedding, head = original.get_input_embeddings(), original.get_output_embeddings()
+    embedding = original.get_input_embeddings()
+    head = original.get_output_embeddings()
     stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
     ends = {embedding: stored_embedding, head: stored_head}
     folds = _folds(checkpoint)
@@ -83,7 +84,8 @@ def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float
 def _compare_matrix(
     checkpoint: Checkpoint, name: str, module: Any, folds: dict[str, Tensor], *, head: bool
 ) -> Iterator[tuple[str, float]]:
-    stored, recipe = checkpoint.module(name), checkpoint.info.recipe
+    stored = checkpoint.module(name)
+    recipe = checkpoint.info.recipe
     expected = module.weight.T if isinstance(module, Conv1D) else module.weight
     # Smoothing multiplies a layer's input, in the norm before it or by a scale of its own, and divides its columns.
     for scale in (folds.get(name), stored.pre_scale):

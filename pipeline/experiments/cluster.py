@@ -15,7 +15,7 @@ from pipeline import machine
 from pipeline.console import log
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.experiments.trials import Step
-from pipeline.experiments.worker import Done, Job, run_job
+from pipeline.experiments.worker import Job, StepResult, run_job
 
 ATTEMPTS = 3
 # Without this Ray finds its own address by routing to a public one, and listens there. It is read on import.
@@ -105,7 +105,7 @@ def reservation(step: Step, nodes: Sequence[Node], cpus: int, near: str | None) 
     }
 
 
-def _run_here(job: Job, project: bytes) -> tuple[Done, str]:
+def _run_here(job: Job, project: bytes) -> tuple[StepResult, str]:
     import ray
 
     return run_job(job, project), ray.get_runtime_context().get_node_id()
@@ -116,20 +116,23 @@ class Scheduler:
         """`cpus` is what a step reserves, unless it is a benchmark."""
         import ray
 
-        self._ray, self._job_for, self._cpus = ray, job_for, cpus
-        self._project, self._task = ray.put(project), ray.remote(max_retries=0)(_run_here)
+        self._ray = ray
+        self._job_for = job_for
+        self._cpus = cpus
+        self._project = ray.put(project)
+        self._task = ray.remote(max_retries=0)(_run_here)
         self._running: dict[Any, Step] = {}
         self._attempts: dict[Step, int] = {}
         self._places: dict[Step, str] = {}  # of the steps that succeeded
 
-    def run(self, steps: Sequence[Step]) -> Iterator[tuple[Step, Done]]:
+    def run(self, steps: Sequence[Step]) -> Iterator[tuple[Step, StepResult]]:
         """Each step as it ends. Those that wait for a failed one are never started."""
         waiting = list(steps)
         while True:
             for step in [step for step in waiting if all(earlier in self._places for earlier in step.after)]:
                 waiting.remove(step)
                 if not self._submit(step):
-                    yield step, Done(False, f"error: No node of the cluster has {step.trials[0].gpus} GPUs.")
+                    yield step, StepResult(False, f"error: No node of the cluster has {step.trials[0].gpus} GPUs.")
             if not self._running:
                 return
             ended = self._ray.wait(list(self._running), timeout=_POLL_S)[0]
@@ -161,15 +164,15 @@ class Scheduler:
         self._attempts[step] = self._attempts.get(step, 0) + 1
         return True
 
-    def _collect(self, task: Any, step: Step) -> Done | None:
+    def _collect(self, task: Any, step: Step) -> StepResult | None:
         """None if the step is to run again. A stage that fails would fail again, so only a lost worker counts."""
         try:
             done, node = self._ray.get(task)
         except self._ray.exceptions.RayTaskError as error:
-            return Done(False, f"{error}\nerror: {error.cause!r}")
+            return StepResult(False, f"{error}\nerror: {error.cause!r}")
         except self._ray.exceptions.RayError as error:
             if self._attempts[step] >= ATTEMPTS:
-                return Done(False, f"{error}\nerror: Its worker was lost {ATTEMPTS} times.")
+                return StepResult(False, f"{error}\nerror: Its worker was lost {ATTEMPTS} times.")
             log.warning("The worker of %s was lost; trying again.", step.label)
             return None
         if done.ok:

@@ -8,7 +8,7 @@ from pipeline.errors import InputError, UnsupportedError
 
 
 def git(folder: Path, *arguments: str, data: bytes = b"", environment: dict[str, str] | None = None) -> bytes:
-    """Its output. `data` is its input."""
+    """Run `git ARGUMENTS` in `folder`, with `data` on its standard input. Returns its standard output."""
     try:
         done = subprocess.run(
             ["git", *arguments], cwd=folder, input=data, env=os.environ | (environment or {}), capture_output=True

@@ -12,13 +12,14 @@ from dvc.repo.experiments.refs import ExpRefInfo
 
 from pipeline.errors import InputError
 from pipeline.experiments.git import git, head_commit, identity
-from pipeline.experiments.worker import Site
+from pipeline.experiments.worker import WorkSite
 
 
-class Repository:
+class GitProject:
     def __init__(self, root: Path, also: Sequence[Path]) -> None:
         """The snapshot has every tracked file as it is now, and the new files under `also`."""
-        self.root, self.baseline = root, head_commit(root)
+        self.root = root
+        self.baseline = head_commit(root)
         self._prefix = self._git("rev-parse", "--show-prefix")
         with self._index() as index:
             if (own := root / self._git("rev-parse", "--git-path", "index")).exists():
@@ -52,12 +53,12 @@ class Repository:
                 dvc.fetch(revs=[commit], workspace=False, remote=remote, run_cache=True, config=settings)
         self._git("update-ref", self._ref(name), commit)
 
-    def local_site(self, work_dir: Path) -> Site:
+    def local_site(self, work_dir: Path) -> WorkSite:
         with self._dvc() as dvc:
             cache = dvc.config["cache"] | {"dir": dvc.cache.local_cache_dir}
-        return Site(root=self.root, work_dir=work_dir, cache=cache, remote=None, push_weights=False)
+        return WorkSite(root=self.root, work_dir=work_dir, cache=cache, remote=None, push_weights=False)
 
-    def remote_site(self, name: str | None, *, push_weights: bool) -> tuple[Site, str]:
+    def remote_site(self, name: str | None, *, push_weights: bool) -> tuple[WorkSite, str]:
         """With the remote's name. Its settings include those of `config.local`, and a path in them is absolute."""
         with self._dvc() as dvc:
             name = name or dvc.config["core"].get("remote")
@@ -66,8 +67,9 @@ class Repository:
                     f"A cluster shares outputs through a DVC remote, and there is no {name or 'default'} remote.",
                     "Add one that every node can reach: dvc remote add --default storage s3://bucket/path",
                 )
-            remote, cache = dict(dvc.config["remote"][name.lower()]), {"type": dvc.config["cache"].get("type", "copy")}
-        return Site(root=self.root, work_dir=None, cache=cache, remote=remote, push_weights=push_weights), name
+            remote = dict(dvc.config["remote"][name.lower()])
+            cache = {"type": dvc.config["cache"].get("type", "copy")}
+        return WorkSite(root=self.root, work_dir=None, cache=cache, remote=remote, push_weights=push_weights), name
 
     def _ref(self, name: str) -> str:
         return str(ExpRefInfo(self.baseline, name))

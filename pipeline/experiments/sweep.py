@@ -8,9 +8,9 @@ from pathlib import Path
 from pipeline.console import log
 from pipeline.errors import EnginesmithError
 from pipeline.experiments.cluster import Scheduler, connected
-from pipeline.experiments.repository import Repository
+from pipeline.experiments.repository import GitProject
 from pipeline.experiments.trials import Step, Trial, plan_steps
-from pipeline.experiments.worker import Job, Site
+from pipeline.experiments.worker import Job, WorkSite
 from pipeline.files import write_text
 
 _ALWAYS = ("configure", "gate")
@@ -18,8 +18,8 @@ _ALWAYS = ("configure", "gate")
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    repository: Repository
-    site: Site
+    repository: GitProject
+    site: WorkSite
     remote: str | None  # its name in the user's project
     address: str | None
     cpus: int

@@ -26,7 +26,7 @@ _TETHERED = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </de
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class WorkSite:
     """Where steps work, and how they share outputs: through the project's cache, or else through a remote."""
 
     root: Path  # the user's project, for files that Git does not track, on a node that sees it
@@ -38,7 +38,7 @@ class Site:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    site: Site
+    site: WorkSite
     experiment: str
     stages: list[str]  # empty for all
     files: dict[str, str]  # written over the project's
@@ -47,13 +47,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Done:
+class StepResult:
     ok: bool
     log: str
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def run_job(job: Job, project: bytes) -> Done:
+def run_job(job: Job, project: bytes) -> StepResult:
     """`project` is a tar archive."""
     site = job.site
     work = site.work_dir or Path(os.environ.get(WORK_DIR_VARIABLE) or Path.home() / ".cache/enginesmith")
@@ -64,15 +64,17 @@ def run_job(job: Job, project: bytes) -> Done:
         for name, text in job.files.items():
             write_text(copy / name, text)
         _configure_dvc(copy, site, work.resolve())
-        log, environment = scratch / "log", _environment(job, copy)
-        ok = _dvc(["repro", *["--pull"] * bool(site.remote), *job.stages], copy, environment, log)
+        log = scratch / "log"
+        environment = _environment(job, copy)
+        pull = ["--pull"] if site.remote else []
+        ok = _dvc(["repro", *pull, *job.stages], copy, environment, log)
         files = {name: path.read_bytes() for name, path in _wanted(copy, job.wanted).items()} if ok else {}
         if ok and site.remote:
             if site.push_weights:
                 _allow_every_push(copy / "dvc.yaml")
             targets = ["--with-deps", *job.stages] if job.stages else []
             ok = _dvc(["push", "--run-cache", *targets], copy, environment, log)
-        return Done(ok, log.read_text("utf-8", "replace") + ("" if ok else _library_logs(copy)), files)
+        return StepResult(ok, log.read_text("utf-8", "replace") + ("" if ok else _library_logs(copy)), files)
 
 
 @contextmanager
@@ -96,13 +98,14 @@ def _remove(lock: Path) -> None:
     lock.unlink(missing_ok=True)
 
 
-def _configure_dvc(copy: Path, site: Site, work: Path) -> None:
+def _configure_dvc(copy: Path, site: WorkSite, work: Path) -> None:
     """Not through DVC's own writer, which in 3.67 fails on a path that is not ASCII."""
     config = ConfigObj(str(copy / ".dvc/config.local"), encoding="utf-8")
     config["core"] = {"no_scm": True, "site_cache_dir": str(copy.with_name("site"))}
     config["cache"] = {"dir": str(work / "cache")} | site.cache
     if site.remote:
-        config["core"]["remote"], config[f'remote "{REMOTE}"'] = REMOTE, site.remote
+        config["core"]["remote"] = REMOTE
+        config[f'remote "{REMOTE}"'] = site.remote
     config.write()
 
 

@@ -35,7 +35,8 @@ class Case:
 
     def write(self, folder: Path, fill: int) -> None:
         rows = [prompt + answer for prompt, beams in zip(self.prompts, self.answers, strict=True) for answer in beams]
-        (inputs, input_lengths), (outputs, output_lengths) = filled(self.prompts, fill), filled(rows, fill)
+        (inputs, input_lengths) = filled(self.prompts, fill)
+        (outputs, output_lengths) = filled(rows, fill)
         shape = len(self.prompts), len(self.answers[0])
         arrays = inputs, input_lengths, outputs.reshape(*shape, -1), output_lengths.reshape(shape)
         folder.mkdir(parents=True, exist_ok=True)

@@ -104,7 +104,8 @@ def _conversation(folder: Path) -> ExpectedConversation | None:
 
 def _bare(path: Path, end_ids: Sequence[int], fill: int | None, max_new_tokens: int | None) -> Expected:
     """Taken to be greedy, or a beam search as wide as the array, with no penalties."""
-    name, fill = path.stem.removeprefix("outputId-"), end_ids[0] if fill is None else fill
+    name = path.stem.removeprefix("outputId-")
+    fill = end_ids[0] if fill is None else fill
     prompts = [ids for _, ids in read_token_rows(path.with_name(f"inputId-{name}.npy"), fill)]
     outputs = read_array(path)
     outputs = outputs[:, None] if outputs.ndim == 2 else outputs
@@ -112,10 +113,12 @@ def _bare(path: Path, end_ids: Sequence[int], fill: int | None, max_new_tokens: 
         raise InputError(
             f"{path} is {outputs.dtype} {list(outputs.shape)}.", f"Give integers as [{len(prompts)}, beams, tokens]."
         )
-    width, lengths = outputs.shape[2], _output_lengths(path.with_name(f"outputLength-{name}.npy"), outputs)
+    width = outputs.shape[2]
+    lengths = _output_lengths(path.with_name(f"outputLength-{name}.npy"), outputs)
     answers: list[list[list[int]]] = [[] for _ in prompts]
     for row, beam in np.ndindex(outputs.shape[:2]):
-        prompt, ids = prompts[row], outputs[row, beam].tolist()
+        prompt = prompts[row]
+        ids = outputs[row, beam].tolist()
         if ids[: len(prompt)] != prompt:
             raise InputError(
                 f"{path}: row {row} does not start with its prompt.",

@@ -88,7 +88,9 @@ def _replay_case(
             actual = completion.beams[beam] if beam < len(completion.beams) else []
             if expected.cut and wanted[-1] not in runner.end_ids:
                 actual = actual[: len(wanted)]
-            name = f"{expected.name} row {row}" + f" beam {beam}" * (sampling.num_beams > 1)
+            name = f"{expected.name} row {row}"
+            if sampling.num_beams > 1:
+                name += f" beam {beam}"
             outcome = Outcome(name=name, status="equal", prompt=text, expected=wanted, actual=actual)
             written = expected.answers[row][beam] if expected.answers else None
             cause = _prompt_change(expected.case.prompts[row], prompts[row].ids, tokenizer)
@@ -121,7 +123,8 @@ def _prompt_change(stored: Sequence[int], now: Sequence[int], tokenizer: Tokeniz
 
 
 def _judged(outcome: Outcome, runner: Runner, prompt: Prompt, sampling: Sampling, tolerance: float | None) -> Outcome:
-    wanted, actual = outcome.expected, outcome.actual
+    wanted = outcome.expected
+    actual = outcome.actual
     if (position := first_difference(wanted, actual)) is None:
         return outcome
     outcome = replace(outcome, status="different", position=position)

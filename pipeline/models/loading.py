@@ -61,7 +61,8 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.", _MISMATCH)
     # A checkpoint may say that its embeddings are tied and yet hold two matrices; transformers then keeps both.
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     model.config.tie_word_embeddings = head is not None and head.weight is embedding.weight
     model.generation_config = GenerationConfig()
     return model.eval().requires_grad_(False)
@@ -76,8 +77,10 @@ def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
 
     for index, folder in enumerate(folders):
         local_files(folder, "adapter_model")
-        name, config = str(index), PeftConfig.from_pretrained(str(folder))
-        config.inference_mode, config.task_type = True, "CAUSAL_LM"
+        name = str(index)
+        config = PeftConfig.from_pretrained(str(folder))
+        config.inference_mode = True
+        config.task_type = "CAUSAL_LM"
         tensors = dict(read_tensors(folder, "adapter_model"))
         remedy = "Use an adapter that was trained on this model."
         try:
@@ -100,7 +103,8 @@ def merge_adapters(model: Any, folders: Sequence[Path]) -> Any:
     """Add each adapter into the weights, in order."""
     for folder in folders:
         targets = [name for name, _ in read_tensors(folder, "adapter_model")]
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
         ends = [name for name, module in model.named_modules() if module in (head, embedding)]
         if model.config.tie_word_embeddings and any(f".{end}." in name for end in ends for name in targets):
             # Unmerged PEFT changes only the end that is targeted; merging into a shared matrix would change both.

@@ -83,14 +83,14 @@ def _blend(unscaled_share: float, factor: float) -> float:
 
 
 def _yarn(given: dict[str, Any], theta: float, dims: int, original: int, factor: float) -> tuple[list[float], float]:
-    def pair_turning(turns: float) -> float:
-        return dims * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+    def pair_with_rotations(rotations: float) -> float:
+        return dims * math.log(original / (rotations * 2 * math.pi)) / (2 * math.log(theta))
 
     def growth(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first = pair_turning(given.get("beta_fast") or _YARN_RAMP["beta_fast"])
-    last = pair_turning(given.get("beta_slow") or _YARN_RAMP["beta_slow"])
+    first = pair_with_rotations(given.get("beta_fast") or _YARN_RAMP["beta_fast"])
+    last = pair_with_rotations(given.get("beta_slow") or _YARN_RAMP["beta_slow"])
     if given.get("truncate", _YARN_RAMP["truncate"]):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dims - 1)

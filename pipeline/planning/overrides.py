@@ -32,7 +32,8 @@ class Composer:
         for group in GROUPS:
             base, choices = self.compose(groups)
             missing = differences(base, params)
-            best, fewest = None, len(missing)
+            best = None
+            fewest = len(missing)
             for option, values in group_options(self.conf, group) if missing else ():
                 own = flatten(values)
                 helps = any(key in missing and wanted.get(key, ABSENT) == value for key, value in own.items())
@@ -45,7 +46,8 @@ class Composer:
                 except ConfigError:
                     continue
                 if left < fewest:
-                    best, fewest = trial, left
+                    best = trial
+                    fewest = left
             groups += [best] if best else []
         changed = differences(self.compose(groups)[0], params)
         values_ = [{"group": False, "key": list(key), "value": new, "was": old} for key, (old, new) in changed.items()]

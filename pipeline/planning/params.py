@@ -23,20 +23,20 @@ _OUTSIDE = re.compile(rb"\$\{oc\.|searchpath(?!: \[pkg://pipeline\.conf\])|^\s*(
 
 
 @dataclass(frozen=True)
-class Settled:
+class ResolvedParams:
     params: dict[str, Any]
     overrides: list[str]  # in force, as one would type them after -S
     dropped: list[str]  # ended by an edit under conf/
     rewritten: list[str]  # keys that params.yaml had otherwise, when there was no record of which side had changed
 
 
-def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experiment: bool) -> Settled:
+def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experiment: bool) -> ResolvedParams:
     """In an experiment DVC has just composed `params.yaml`, and it is the truth. Otherwise `conf/` is."""
     state = _read_state(state_file)
     # Taken before composing, so that an edit in between is seen by the next run.
     digests = _sources(conf, params_file)
     if state and state["files"] == digests and not _looks_outside(conf):
-        return Settled(state["params"], _typed(state["overrides"]), [], [])
+        return ResolvedParams(state["params"], _typed(state["overrides"]), [], [])
 
     # Importing Hydra and composing is most of what an unchanged run would cost.
     from pipeline.planning.composition import dump_yaml, load_yaml
@@ -61,7 +61,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
         digests |= _digests([params_file])
     state = {"format_version": STATE_VERSION, "files": digests, "params": params, "overrides": overrides}
     write_json(state_file, state)
-    return Settled(params, _typed(overrides), _typed(dropped), rewritten)
+    return ResolvedParams(params, _typed(overrides), _typed(dropped), rewritten)
 
 
 def present_params(conf: Path, params_file: Path, state_file: Path, *, environment: bool) -> dict[str, Any]:

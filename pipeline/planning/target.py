@@ -81,7 +81,8 @@ def _other_engines(options: EngineOptions, model: Model, limits: Limits, **wante
 def _recipe(
     config: Config, options: EngineOptions, model: Model, limits: Limits, capabilities: Capabilities
 ) -> Quantization:
-    asked, name = config.quantize, options.name
+    asked = config.quantize
+    name = options.name
     preset = PRESETS[asked.format]
     if asked.format not in capabilities.formats:
         nearest = next((near for near in preset.nearest if near in capabilities.formats), "none")
@@ -156,7 +157,8 @@ def _limits(options: EngineOptions, model: Model) -> Limits:
 
 def _check_workloads(config: Config, limits: Limits, capabilities: Capabilities) -> None:
     """What later stages will ask of the engine has to fit it."""
-    golden, bench = config.golden, config.benchmark
+    golden = config.golden
+    bench = config.benchmark
     beams = max(beams for _, beams in golden.cases)
     if beams > 1 and not capabilities.beams:
         raise UnsupportedError("golden.cases has a beam search, which this engine cannot do.", "Remove that case.")

@@ -97,7 +97,8 @@ def _answers(report: Report) -> Iterator[Pair]:
     originals = {batch.name: batch.case for batch in references}
     seen = set()
     for batch in sorted(read_batches(report.golden), key=lambda batch: batch.adapter == BASE):
-        beams, theirs = batch.sampling.num_beams, originals.get(batch.name)
+        beams = batch.sampling.num_beams
+        theirs = originals.get(batch.name)
         for row, prompt in enumerate(batch.prompts):
             actual = batch.case.answers[row][0]
             expected = theirs.answers[row][0] if theirs else None

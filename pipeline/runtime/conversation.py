@@ -22,7 +22,8 @@ class Window:
     def __init__(self, capacity: int, sinks: int) -> None:
         if capacity < sinks + 2:
             raise InputError(f"A cache of {capacity} tokens leaves no room beside {sinks} sinks.", "Make it larger.")
-        self.capacity, self.sinks = capacity, sinks
+        self.capacity = capacity
+        self.sinks = sinks
         self.tokens: list[int] = []
         self.evicted = 0
 
@@ -40,7 +41,8 @@ class Window:
         """Take `tokens` in pieces that fit. Yields (tokens dropped, piece) before each piece joins `self.tokens`."""
         while tokens:
             size = max(self.capacity - len(self.tokens), (self.capacity - self.sinks) // 2)
-            piece, tokens = tokens[:size], tokens[size:]
+            piece = tokens[:size]
+            tokens = tokens[size:]
             yield self.make_room(len(piece)), piece
             self.tokens += piece
 
@@ -49,7 +51,9 @@ class SinkCache:
     """One row of a Stepper that never overflows. Positions count inside the cache, as in StreamingLLM."""
 
     def __init__(self, stepper: Stepper, window: Window, adapter: int = BASE) -> None:
-        self.stepper, self.window, self.adapter = stepper, window, adapter
+        self.stepper = stepper
+        self.window = window
+        self.adapter = adapter
         stepper.start(1, adapter)
 
     def extend(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
@@ -97,7 +101,9 @@ class Conversation:
             )
         runner.check_prompt(Prompt([0], adapter), "The conversation")
         runner.check_sampling(sampling, streaming=False)
-        self.runner, self.sampling, self.adapter = runner, sampling, adapter
+        self.runner = runner
+        self.sampling = sampling
+        self.adapter = adapter
         self.tokenizer = tokenizer if tokenizer.chat_template else tokenizer.with_template(_PLAIN_TEMPLATE)
         self._stepper = runner.stepper if isinstance(runner, SteppingRunner) else None
         self._shape = cache, sinks
@@ -117,7 +123,8 @@ class Conversation:
     def say(self, text: str, on_tokens: Callable[[list[int]], None] | None = None) -> Turn:
         if not text.strip():
             raise InputError("The turn is empty.", "Write something.")
-        start, prompt = time.perf_counter(), self._encode(text)
+        start = time.perf_counter()
+        prompt = self._encode(text)
         self.runner.check_ids(prompt, "The turn")
         sampling = replace(self.sampling, seed=self.sampling.seed + self._turns)
         if self._cache:

@@ -65,7 +65,9 @@ def ends_with(tokens: Sequence[int], tail: Sequence[int]) -> bool:
 def _penalised(scores: np.ndarray, prompt: list[int], answer: list[int], sampling: Sampling) -> np.ndarray:
     if sampling.repetition_penalty == 1 and not sampling.bad_words:
         return scores
-    scores, history, penalty = scores.copy(), prompt + answer, np.float32(sampling.repetition_penalty)
+    scores = scores.copy()
+    history = prompt + answer
+    penalty = np.float32(sampling.repetition_penalty)
     seen = scores[history]
     scores[history] = np.where(seen < 0, seen * penalty, seen / penalty)
     scores[[word[-1] for word in sampling.bad_words if ends_with(history, word[:-1])]] = -np.inf
@@ -121,10 +123,10 @@ class _SingleSearch(_Search):
 
     def _draw(self, scores: np.ndarray) -> int:
         candidates = _best(scores, self.sampling.top_k or len(scores))
-        chances = np.exp(log_softmax(scores[candidates].astype(np.float64) / self.sampling.temperature))
+        probs = np.exp(log_softmax(scores[candidates].astype(np.float64) / self.sampling.temperature))
         if 0 < self.sampling.top_p < 1:
-            chances = chances[: np.searchsorted(chances.cumsum(), self.sampling.top_p) + 1]
-        return int(self.random.choice(candidates[: len(chances)], p=chances / chances.sum()))
+            probs = probs[: np.searchsorted(probs.cumsum(), self.sampling.top_p) + 1]
+        return int(self.random.choice(candidates[: len(probs)], p=probs / probs.sum()))
 
     def answers(self) -> list[list[int]]:
         return [list(self.answer)]
@@ -139,7 +141,8 @@ class _BeamSearch(_Search):
     finished: list[tuple[float, list[int]]] = field(default_factory=list)  # the same, over the length penalty
 
     def advance(self, logits: np.ndarray) -> list[tuple[int, int]]:
-        width, vocab = self.sampling.num_beams, logits.shape[1]
+        width = self.sampling.num_beams
+        vocab = logits.shape[1]
         totals = np.concatenate(
             [
                 _penalised(row, self.prompt, answer, self.sampling) + np.float32(score)
@@ -149,17 +152,20 @@ class _BeamSearch(_Search):
         norm = (len(self.running[0][1]) + 1) ** self.sampling.length_penalty
         # Enough candidates that `width` go on even if every beam's best ones end it.
         enough = (1 + len(self.end_ids) + len(self.sampling.stop_words)) * width
-        running, moves = [], []
+        running = []
+        moves = []
         for rank, candidate in enumerate(_best(totals, enough)):
             parent, token = divmod(int(candidate), vocab)
-            score, answer = float(totals[candidate]), [*self.running[parent][1], token]
+            score = float(totals[candidate])
+            answer = [*self.running[parent][1], token]
             if not self.is_over(answer):
                 running.append((score, answer))
                 moves.append((parent, token))
             elif rank < width:
                 self.finished.append((score / norm, answer))
         self.finished = sorted(self.finished, key=lambda beam: -beam[0])[:width]
-        self.running, self.rows = running[:width], len(running[:width])
+        self.running = running[:width]
+        self.rows = len(running[:width])
         hopeless = not running or (len(self.finished) == width and running[0][0] / norm <= self.finished[-1][0])
         return [] if hopeless else moves[:width]
 

@@ -14,7 +14,8 @@ from pipeline.specs import Repository
 
 def fetch(repository: Repository, destination: Path, scratch: Path) -> None:
     """Hub files gather under `scratch`, which outlives a failure, so that the next try fetches only the rest."""
-    names, source = list(repository.files), repository.source
+    names = list(repository.files)
+    source = repository.source
     destination.mkdir(parents=True, exist_ok=True)
     if repository.commit:
         from pipeline.sources import hub

@@ -39,7 +39,8 @@ def dataset_files(dataset: Dataset, names: list[str]) -> list[str]:
 
 def read_documents(corpus: Corpus) -> Iterator[Document]:
     """Lazily, so a data set's later files are never fetched."""
-    source, column = corpus.settings.source, corpus.settings.column
+    source = corpus.settings.source
+    column = corpus.settings.column
     if (dataset := as_dataset(source)) is None:
         yield from file_documents(locate(source), column)
         return

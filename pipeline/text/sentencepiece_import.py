@@ -26,7 +26,9 @@ def read_sentencepiece(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]
         proto.ParseFromString(path.read_bytes())
     except (OSError, DecodeError) as error:
         raise InputError(f"{path} is not a SentencePiece model: {error}", "Check the path and the file.") from error
-    pieces, trainer, kinds = proto.pieces, proto.trainer_spec, schema.ModelProto.SentencePiece
+    pieces = proto.pieces
+    trainer = proto.trainer_spec
+    kinds = schema.ModelProto.SentencePiece
     if trainer.model_type == schema.TrainerSpec.BPE:
         vocab = {piece.piece: index for index, piece in enumerate(pieces)}
         # SentencePiece always makes the merge whose result scores best; any split into two known pieces is one.
@@ -37,7 +39,8 @@ def read_sentencepiece(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]
         model: Any = models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
     else:
         model = models.Unigram([(piece.piece, piece.score) for piece in pieces], trainer.unk_id, trainer.byte_fallback)
-    backend, spec = tokenizers.Tokenizer(model), proto.normalizer_spec
+    backend = tokenizers.Tokenizer(model)
+    spec = proto.normalizer_spec
     whole = sorted((piece.piece for piece in pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
     if whole and trainer.model_type == schema.TrainerSpec.BPE:
         # These are never merged, nor made by merges. As added tokens they would each start a text, with its blank.
@@ -46,10 +49,12 @@ def read_sentencepiece(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(tokenizers.Regex("^ +| +$|(?<= ) +"), "")]
-    steps += [normalizers.Prepend("▁")] * spec.add_dummy_prefix + [normalizers.Replace(" ", "▁")]
-    backend.normalizer = normalizers.Sequence(steps)
-    strip = [decoders.Strip(" ", 1, 0)] * spec.add_dummy_prefix
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence(decoding)
     control = [piece.piece for piece in pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
     backend.add_special_tokens([AddedToken(token, normalized=False) for token in control])
     ids = {"unk_token": trainer.unk_id, "bos_token": trainer.bos_id, "eos_token": trainer.eos_id}

@@ -37,7 +37,9 @@ class Tokenizer:
         """`special` maps `bos_token`, `eos_token` and their kind to the text of each."""
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.special, self.chat_template = backend, special, chat_template
+        self.backend = backend
+        self.special = special
+        self.chat_template = chat_template
 
     @classmethod
     def read(cls, folder: Path) -> Self:

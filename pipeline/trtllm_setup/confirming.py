@@ -44,7 +44,7 @@ _RUNNER_CHECKS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
+class Scenario:
     family: str
     kv_heads: int
     format: str  # of the weights and of the KV cache
@@ -56,7 +56,7 @@ class Case:
 
 
 CASES = (
-    Case(
+    Scenario(
         family="phi3",
         kv_heads=4,
         format="fp8",
@@ -65,7 +65,7 @@ CASES = (
         max_gap=2.0,
         served=True,
     ),
-    Case(
+    Scenario(
         family="llama",
         kv_heads=2,
         format="none",
@@ -89,7 +89,7 @@ class Result:
 
 
 @dataclass(kw_only=True)
-class Report:
+class Confirmation:
     versions: dict[str, Any]
     results: list[Result] = field(default_factory=list)
     finished: bool = False
@@ -103,13 +103,13 @@ class Report:
         write_json(path, asdict(self) | {"passed": self.passed})
 
 
-def confirm(conf: Path, output: Path, backend: str | None = None) -> Report:
+def confirm(conf: Path, output: Path, backend: str | None = None) -> Confirmation:
     """`conf` holds the default settings. `output` is written after each check, so an interruption loses nothing."""
     _, options = _settings(conf, backend or "auto", "none")
-    if lacks := ENGINE.missing(options):
-        raise UnsupportedError(lacks[0].problem, lacks[0].remedy)
+    if missing := ENGINE.missing(options):
+        raise UnsupportedError(missing[0].problem, missing[0].remedy)
     install = find_install(options)
-    report = Report(versions=_versions(install))
+    report = Confirmation(versions=_versions(install))
     report.write(output)
     scratch = scratch_folder()
     try:
@@ -151,7 +151,7 @@ class _Sample:
     chats: contract.Chats
 
 
-def _make_sample(case: Case, folder: Path, install: Install) -> _Sample:
+def _make_sample(case: Scenario, folder: Path, install: Install) -> _Sample:
     # Phi-3-mini's heads of 96 have no FP8 kernels from SM 100.
     head_dim = 96 if install.gpus[0].sm < 100 else 128
     model = samples.make_model(folder / "model", case.family, head_dim=head_dim, kv_heads=case.kv_heads)
@@ -165,7 +165,7 @@ def _make_sample(case: Case, folder: Path, install: Install) -> _Sample:
 class _Trial:
     """One case on one backend. Whatever fails is written down, and the rest goes on."""
 
-    def __init__(self, case: Case, sample: _Sample, backend: str, report: Report, output: Path) -> None:
+    def __init__(self, case: Scenario, sample: _Sample, backend: str, report: Confirmation, output: Path) -> None:
         self.case = case
         self.sample = sample
         self.backend = backend
@@ -190,7 +190,8 @@ class _Trial:
         finally:
             self._close()
         if self.case.served:
-            judge, chats = self.sample.judge, self.sample.chats
+            judge = self.sample.judge
+            chats = self.sample.chats
             self._attempt("trtllm-serve", partial(contract.check_server, self.engine, options.command, judge, chats))
             self._attempt("trtllm-bench", partial(contract.check_bench, self.engine, options.command))
 

@@ -129,7 +129,8 @@ def choose_chats(original: Runner) -> Chats:
 
 def check_server(folder: Path, command: Sequence[str], judge: Judge, chats: Chats) -> str:
     """Starts the `trtllm-serve` line that `export` prints, and asks its chat route."""
-    details, tokenizer = read_manifest(folder).details, samples.make_tokenizer()
+    details = read_manifest(folder).details
+    tokenizer = samples.make_tokenizer()
     greedy = {"model": details["backend"], "max_tokens": _GREEDY.max_new_tokens, "temperature": 0}
     adapter = {"lora_name": "0", "lora_int_id": 0, "lora_path": f"{details['backend']}/lora/0"}
     requests = [

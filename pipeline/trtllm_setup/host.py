@@ -52,15 +52,15 @@ def python_lacks(python: str, *, native: bool = True) -> list[Missing]:
     version = found["version"]
     if version not in _PYTHONS:
         return [Missing(f"{python} is Python {version}; TensorRT-LLM needs {' or '.join(_PYTHONS)}.", remedy)]
-    lacks = []
+    missing = []
     development = f"Run `apt-get install python{version}-dev`."
     if not found["venv"]:
-        lacks.append(Missing(f"{python} cannot make environments.", f"Run `apt-get install python{version}-venv`."))
+        missing.append(Missing(f"{python} cannot make environments.", f"Run `apt-get install python{version}-venv`."))
     if native and not found["headers"]:
-        lacks.append(Missing(f"{python} has no Python.h.", development))
+        missing.append(Missing(f"{python} has no Python.h.", development))
     if native and not found["library"]:
-        lacks.append(Missing(f"{python} cannot load libpython{version}.so.", development))
-    return lacks
+        missing.append(Missing(f"{python} cannot load libpython{version}.so.", development))
+    return missing
 
 
 def _driver_lacks() -> list[Missing]:

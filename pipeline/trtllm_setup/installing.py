@@ -65,9 +65,9 @@ def install_pins(python: str, folder: Path, pins: str, *, replace: bool = False)
     _run([*pip, "check"], "Checking that they fit together")
 
 
-def require_none(lacks: Sequence[Missing]) -> None:
-    if lacks:
-        listed = "".join(f"\n  - {lack.problem}\n    {lack.remedy}" for lack in lacks)
+def require_none(missing: Sequence[Missing]) -> None:
+    if missing:
+        listed = "".join(f"\n  - {lack.problem}\n    {lack.remedy}" for lack in missing)
         raise UnsupportedError(f"This host is not ready for TensorRT-LLM, so nothing was downloaded:{listed}")
 
 

@@ -21,7 +21,7 @@ from pipeline.results import Loss, NotRun, Quality, Speed
 from pipeline.sources.origin import Origin
 from pipeline.stages.finished import finished_build
 from pipeline.workspace import QUALITY, SPEED
-from tests.unit.test_compare import run
+from tests.support.experiments import run
 
 HOSTILE = "=1+1 <img src=x onerror=a> `b` ``` | *c* _d_ [e](f) &amp; \\\n---\n# g"
 

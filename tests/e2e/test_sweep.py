@@ -19,7 +19,7 @@ import yaml
 from pipeline.errors import ConfigError
 from pipeline.experiments.cluster import LOOPBACK, Scheduler, connected, without_api_server
 from pipeline.experiments.trials import Step, plan_steps, plan_trials
-from pipeline.experiments.worker import WORK_DIR_VARIABLE, Job, Site
+from pipeline.experiments.worker import WORK_DIR_VARIABLE, Job, WorkSite
 from pipeline.planning.pins import Pins
 from pipeline.planning.sweeps import expand
 from tests.support.project import ENVIRONMENT, ROOT
@@ -178,7 +178,7 @@ def test_gpus_are_reserved_whole_and_a_cpu_benchmark_has_its_node(cluster, tmp_p
     note = 'date +%s.%N > note; echo "[$CUDA_VISIBLE_DEVICES]" >> note; sleep 2; date +%s.%N >> note'
     files = {"dvc.yaml": yaml.safe_dump({"stages": {"note": {"cmd": note}}}), ".dvc/config": ""}
     tarfile.open(fileobj=(empty := io.BytesIO()), mode="w").close()
-    site = Site(root=tmp_path, work_dir=None, cache={}, remote=None, push_weights=False)
+    site = WorkSite(root=tmp_path, work_dir=None, cache={}, remote=None, push_weights=False)
 
     def step(name, gpus, stages):
         trial = SimpleNamespace(name=name, gpus=gpus, timed_on_cpu=not gpus)

@@ -9,7 +9,7 @@ from pipeline.checkpoints.linear import Linear, round_to
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.cuda_graph import StepGraph
 from pipeline.engines.aoti.linears import fused_gate, pack, place, project
-from pipeline.engines.aoti.plan import Setup, Step
+from pipeline.engines.aoti.plan import LayerInputs, Setup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 SETUP = Setup(device="cuda", dtype="bfloat16", fp8_cache=False, cache_shape=(2, 3, 2, 1200, 96), parts=4)
@@ -74,8 +74,8 @@ def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, wind
         qkv = torch.randn(2 if decoding else 1, *positions.shape, 10, 96)
         angles = 6 * torch.rand(*positions.shape, 48)
         rest = [torch.tensor(slots), positions, torch.stack([angles.cos(), angles.sin()], 2), torch.arange(1103)]
-        expected = attend(qkv, Step(caches[0], *rest), settings, cpu, decoding, softcap)
-        step = Step(caches[1], *(tensor.cuda() for tensor in rest))
+        expected = attend(qkv, LayerInputs(caches[0], *rest), settings, cpu, decoding, softcap)
+        step = LayerInputs(caches[1], *(tensor.cuda() for tensor in rest))
         actual = attend(qkv.cuda(), step, settings.cuda(), gpu, decoding, softcap)
         # A last-bit difference now and then tips a key into the next FP8 value.
         assert error(expected, actual) < max(TOLERANCE[dtype], 1e-3 * fp8)

@@ -42,8 +42,8 @@ class TensorRtLlmUnderTest(EngineUnderTest):
         if recipe:  # its quantized kernels take neither float32 nor groups of 32
             more["dtype"] = "float16"
             recipe = replace(recipe, group_size=recipe.group_size and (128 if name == "w4a8_awq" else 64))
-        if REAL_TENSORRT_LLM and (lacks := registry.engine(self.engine).missing(engine_options(self.engine))):
-            pytest.fail(f"{lacks[0].problem} {lacks[0].remedy}", pytrace=False)  # a skip would look like success
+        if REAL_TENSORRT_LLM and (missing := registry.engine(self.engine).missing(engine_options(self.engine))):
+            pytest.fail(f"{missing[0].problem} {missing[0].remedy}", pytrace=False)  # a skip would look like success
         try:
             return super().build(zoo, model, recipe, timing_cache=None, **more)
         except UnsupportedError as error:

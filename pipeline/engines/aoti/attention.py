@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.engines.aoti.linears import to_fp8
-from pipeline.engines.aoti.plan import Setup, Step
+from pipeline.engines.aoti.plan import LayerInputs, Setup
 
 _NO_WINDOW = 1 << 24  # exact in float32
 
@@ -16,12 +16,14 @@ def attention_settings(scale: float, window: int | None, kv_scales: tuple[Tensor
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + head_dim / 2)."""
+    """Rotate each pair of channels (i, i + head_dim / 2)."""
     first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def attend(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, decoding: bool, softcap: float = 0.0) -> Tensor:
+def attend(
+    qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, decoding: bool, softcap: float = 0.0
+) -> Tensor:
     """Apply RoPE, write keys and values to the cache, and attend.
 
     `qkv` is float32 [parts, rows, new, heads + 2 * kv_heads, head_dim]. Returns float32 [rows, new, heads * head_dim].
@@ -34,12 +36,13 @@ def attend(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, decoding: bo
     kv_heads = setup.cache_shape[2]
     scale, window, key_scale, value_scale = settings.unbind()
     query, key, value = qkv.sum(0).split([qkv.shape[3] - 2 * kv_heads, kv_heads, kv_heads], 2)
-    cos, sin = step.turn[:, :, None].unbind(3)
+    cos, sin = step.rotation[:, :, None].unbind(3)
     new = torch.stack([rotate(key, cos, sin) / key_scale, value / value_scale])
     if setup.fp8_cache:
         new = to_fp8(new)
     plane = torch.arange(2)[:, None, None, None]
-    slot, head = step.slots[:, None, None], torch.arange(kv_heads)
+    slot = step.slots[:, None, None]
+    head = torch.arange(kv_heads)
     step.cache[plane, slot, head, step.positions[..., None]] = new.to(setup.compute)
 
     # Past a row's end the cache may hold anything, even NaN, so shorter rows read their last token again.

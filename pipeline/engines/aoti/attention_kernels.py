@@ -9,21 +9,23 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from pipeline.engines.aoti.plan import Setup, Step
+from pipeline.engines.aoti.plan import LayerInputs, Setup
 
 _TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}  # Inductor cannot pass a Triton type as a constant
-_BLOCKS, _MOST_SPLITS = 256, 16
+_BLOCKS = 256
+_MOST_SPLITS = 16
 
 
-def attend_one(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
+def attend_one(qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
     """One new token in each row. A row's past is split among several blocks, whose results are merged by weight."""
     parts, rows, _, _, dim = qkv.shape
     kv_heads = setup.cache_shape[2]
     heads = qkv.shape[3] - 2 * kv_heads
     splits = max(2, min(_BLOCKS // kv_heads, _MOST_SPLITS))
-    mixed, log_weights = qkv.new_empty(splits, rows, heads, dim), qkv.new_empty(splits, rows, heads, 1)
+    mixed = qkv.new_empty(splits, rows, heads, dim)
+    log_weights = qkv.new_empty(splits, rows, heads, 1)
     wrap_triton(_attend_one)[splits, kv_heads, rows](
-        *(qkv, step.cache, step.slots, step.positions, step.turn, settings, mixed, log_weights, rows),
+        *(qkv, step.cache, step.slots, step.positions, step.rotation, settings, mixed, log_weights, rows),
         *_constants(heads, setup, softcap),
         *(parts, splits, _tile(heads // kv_heads)),
         num_warps=4,
@@ -31,17 +33,19 @@ def attend_one(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, softcap:
     )
     # At the full shape, the merge is one kernel rather than two.
     log_weights = log_weights.expand_as(mixed)
-    chances = (log_weights - log_weights.amax(0)).exp()
-    return ((mixed * chances).sum(0) / chances.sum(0)).flatten(1)[:, None]
+    probs = (log_weights - log_weights.amax(0)).exp()
+    return ((mixed * probs).sum(0) / probs.sum(0)).flatten(1)[:, None]
 
 
-def attend_several(qkv: Tensor, step: Step, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
+def attend_several(qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
     """Consecutive tokens of one row."""
     _, _, new, _, dim = qkv.shape
     kv_heads = setup.cache_shape[2]
     heads = qkv.shape[3] - 2 * kv_heads
-    constants, mixed = _constants(heads, setup, softcap), qkv.new_empty(1, new, heads * dim)
-    inputs, queries = (qkv, step.cache, step.slots, step.positions, step.turn, settings), 32
+    constants = _constants(heads, setup, softcap)
+    mixed = qkv.new_empty(1, new, heads * dim)
+    inputs = (qkv, step.cache, step.slots, step.positions, step.rotation, settings)
+    queries = 32
     wrap_triton(_store)[new, kv_heads](*inputs, *constants[:6], num_warps=1)
     wrap_triton(_attend_several)[(new + queries - 1) // queries, heads](
         *inputs, mixed, new, *constants, queries, num_warps=4, num_stages=2
@@ -68,13 +72,13 @@ def _summed(source, stride, mask, PARTS: tl.constexpr):
 
 
 @triton.jit
-def _turned(head, turn, channel, stride, mask, DIM: tl.constexpr, PARTS: tl.constexpr):
+def _rotated(head, rotation, channel, stride, mask, DIM: tl.constexpr, PARTS: tl.constexpr):
     """The channels of the heads that start at `head`, after RoPE."""
     first = channel < DIM // 2
     own = _summed(head + channel, stride, mask, PARTS)
     partner = _summed(head + (channel + DIM // 2) % DIM, stride, mask, PARTS)
-    cos = tl.load(turn + channel % (DIM // 2))
-    sin = tl.load(turn + DIM // 2 + channel % (DIM // 2))
+    cos = tl.load(rotation + channel % (DIM // 2))
+    sin = tl.load(rotation + DIM // 2 + channel % (DIM // 2))
     return own * cos + partner * tl.where(first, -sin, sin)
 
 
@@ -122,15 +126,17 @@ def _absorb(
     channel = tl.arange(0, query.shape[1])[None, :]
     for first in range(start, stop, KEYS):
         token = first + tl.arange(0, KEYS)
-        offsets, mask = token[:, None] * DIM + channel, (token[:, None] < stop) & (channel < DIM)
+        offsets = token[:, None] * DIM + channel
+        mask = (token[:, None] < stop) & (channel < DIM)
         key, value = tl.load(keys + offsets, mask, 0.0), tl.load(values + offsets, mask, 0.0)
         scores = _capped(tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * scale, SOFTCAP)
         distance = position - token[None, :]
         scores = tl.where((token[None, :] < stop) & (distance >= 0) & (distance < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        chances, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        weight = weight * decay + tl.sum(chances, 1)
-        mixed = tl.dot(chances.to(query.dtype), value.to(query.dtype), mixed * decay[:, None], input_precision="ieee")
+        probs = tl.exp(scores - higher[:, None])
+        decay = tl.exp(peak - higher)
+        weight = weight * decay + tl.sum(probs, 1)
+        mixed = tl.dot(probs.to(query.dtype), value.to(query.dtype), mixed * decay[:, None], input_precision="ieee")
         peak = higher
     return peak, weight, mixed
 
@@ -141,7 +147,7 @@ def _attend_one(
     cache,
     slots,
     positions,
-    turn,
+    rotation,
     settings,
     out,
     log_weights,
@@ -162,24 +168,33 @@ def _attend_one(
     """The last split stores the new token and attends to it. The others share the past, so none waits for another."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
-    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    slot, position = tl.load(slots + row), tl.load(positions + row).to(tl.int32)
-    window, key_scale, value_scale = tl.load(settings + 1).to(tl.int32), tl.load(settings + 2), tl.load(settings + 3)
+    split = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    row = tl.program_id(2)
+    slot = tl.load(slots + row)
+    position = tl.load(positions + row).to(tl.int32)
+    window = tl.load(settings + 1).to(tl.int32)
+    key_scale = tl.load(settings + 2)
+    value_scale = tl.load(settings + 3)
     scale = tl.load(settings) * key_scale
     keys = cache + (slot * KV_HEADS + kv_head) * LENGTH * DIM
     values = cache + ((slot + SLOTS) * KV_HEADS + kv_head) * LENGTH * DIM
-    member, channel = tl.arange(0, QUERIES), tl.arange(0, CHANNELS)[None, :]
-    head, live = kv_head * GROUP + member, (member[:, None] < GROUP) & (channel < DIM)
-    source, angles = qkv + row * WIDTH, turn + row * DIM
-    query = _as_computed(_turned(source + head[:, None] * DIM, angles, channel, rows * WIDTH, live, DIM, PARTS), TYPE)
+    member = tl.arange(0, QUERIES)
+    channel = tl.arange(0, CHANNELS)[None, :]
+    head = kv_head * GROUP + member
+    live = (member[:, None] < GROUP) & (channel < DIM)
+    source = qkv + row * WIDTH
+    angles = rotation + row * DIM
+    query = _as_computed(_rotated(source + head[:, None] * DIM, angles, channel, rows * WIDTH, live, DIM, PARTS), TYPE)
 
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     weight = tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, CHANNELS), tl.float32)
     if split == SPLITS - 1:
-        key = _turned(source + (HEADS + kv_head) * DIM, angles, channel, rows * WIDTH, channel < DIM, DIM, PARTS)
+        key = _rotated(source + (HEADS + kv_head) * DIM, angles, channel, rows * WIDTH, channel < DIM, DIM, PARTS)
         value = _summed(source + (HEADS + KV_HEADS + kv_head) * DIM + channel, rows * WIDTH, channel < DIM, PARTS)
-        new_key, new_value = _as_cached(key / key_scale, cache), _as_cached(value / value_scale, cache)
+        new_key = _as_cached(key / key_scale, cache)
+        new_value = _as_cached(value / value_scale, cache)
         tl.store(keys + position * DIM + channel, new_key, channel < DIM)
         tl.store(values + position * DIM + channel, new_value, channel < DIM)
         peak = _capped(tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scale, SOFTCAP)
@@ -189,7 +204,8 @@ def _attend_one(
         oldest = tl.maximum(position + 1 - window, 0)
         share = tl.cdiv(position - oldest, SPLITS - 1)
         start = oldest + split * share
-        stop, here = tl.minimum(start + share, position), position + tl.zeros((1, 1), tl.int32)
+        stop = tl.minimum(start + share, position)
+        here = position + tl.zeros((1, 1), tl.int32)
         peak, weight, mixed = _absorb(
             query, keys, values, start, stop, here, window, scale, peak, weight, mixed, DIM, KEYS, SOFTCAP
         )
@@ -205,7 +221,7 @@ def _store(
     cache,
     slots,
     positions,
-    turn,
+    rotation,
     settings,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -214,10 +230,14 @@ def _store(
     SLOTS: tl.constexpr,
     LENGTH: tl.constexpr,
 ):
-    token, kv_head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, CHANNELS)
-    slot, position, live = tl.load(slots), tl.load(positions + token), channel < DIM
+    token = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    channel = tl.arange(0, CHANNELS)
+    slot = tl.load(slots)
+    position = tl.load(positions + token)
+    live = channel < DIM
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
-    key = _turned(source, turn + token * DIM, channel, 0, live, DIM, 1) / tl.load(settings + 2)
+    key = _rotated(source, rotation + token * DIM, channel, 0, live, DIM, 1) / tl.load(settings + 2)
     value = tl.load(source + KV_HEADS * DIM + channel, live, 0.0) / tl.load(settings + 3)
     place = cache + (kv_head * LENGTH + position) * DIM + channel
     tl.store(place + slot * KV_HEADS * LENGTH * DIM, _as_cached(key, cache), live)
@@ -230,7 +250,7 @@ def _attend_several(
     cache,
     slots,
     positions,
-    turn,
+    rotation,
     settings,
     out,
     tokens,
@@ -245,14 +265,20 @@ def _attend_several(
     SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr,
 ):
-    first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
-    kv_head, slot, past = head // (HEADS // KV_HEADS), tl.load(slots), tl.load(positions).to(tl.int32)
-    window, scale = tl.load(settings + 1).to(tl.int32), tl.load(settings) * tl.load(settings + 2)
-    wanted, channel = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, CHANNELS)[None, :]
-    token, live = tl.minimum(wanted, tokens - 1).to(tl.int32), (wanted < tokens) & (channel < DIM)
+    first = tl.program_id(0) * QUERIES
+    head = tl.program_id(1)
+    kv_head = head // (HEADS // KV_HEADS)
+    slot = tl.load(slots)
+    past = tl.load(positions).to(tl.int32)
+    window = tl.load(settings + 1).to(tl.int32)
+    scale = tl.load(settings) * tl.load(settings + 2)
+    wanted = first + tl.arange(0, QUERIES)[:, None]
+    channel = tl.arange(0, CHANNELS)[None, :]
+    token = tl.minimum(wanted, tokens - 1).to(tl.int32)
+    live = (wanted < tokens) & (channel < DIM)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
     _, weight, mixed = _absorb(
-        _as_computed(_turned(source, turn + token * DIM, channel, 0, live, DIM, 1), TYPE),
+        _as_computed(_rotated(source, rotation + token * DIM, channel, 0, live, DIM, 1), TYPE),
         cache + (slot * KV_HEADS + kv_head) * LENGTH * DIM,
         cache + ((slot + SLOTS) * KV_HEADS + kv_head) * LENGTH * DIM,
         tl.maximum(past + first + 1 - window, 0),

@@ -12,7 +12,7 @@ from pipeline.console import track
 from pipeline.engines.aoti.compiling import Compiler
 from pipeline.engines.aoti.described import DescribedModel, lora_ranks, lora_weights
 from pipeline.engines.aoti.engine import Options, require_compiler
-from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Plan, Setup, Weights, layer_file
+from pipeline.engines.aoti.plan import ENTRY_FILE, HEAD_FILE, Programs, Setup, Weights, layer_file
 from pipeline.engines.jobs import BuildJob, load_adapters
 from pipeline.formats import FLOAT, Quantization
 from pipeline.models.decoder import Decoder
@@ -59,7 +59,7 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
     compiler.head(head)
     prefill, decode = zip(*programs, strict=True)
     emulated = _emulated(recipe, setup)
-    return Plan(
+    return Programs(
         setup=setup, prefill=prefill, decode=decode, lora_ranks=ranks, tensor_types=dict(types), emulated=emulated
     ).plain()
 

@@ -22,12 +22,15 @@ class KvCache:
     def start(self, rows: int) -> None:
         if rows > self._setup.cache_shape[1]:
             raise ValueError(f"{rows} rows were asked for; the cache has {self._setup.cache_shape[1]}.")
-        self.slots, self.lengths, self.shift = list(range(rows)), [0] * rows, 0
+        self.slots = list(range(rows))
+        self.lengths = [0] * rows
+        self.shift = 0
         self._sinks: Tensor | None = None
 
     def reserve(self, row: int, tokens: int) -> int:
         """Lengthen a row, and return where its new tokens go. The GPU kernels do not check bounds themselves."""
-        first, room = self.lengths[row], self._setup.cache_shape[3]
+        first = self.lengths[row]
+        room = self._setup.cache_shape[3]
         if first + tokens > room:
             raise ValueError(f"A row would hold {first + tokens} tokens; the cache takes {room}.")
         self.lengths[row] += tokens
@@ -37,7 +40,8 @@ class KvCache:
         """A parent's first child takes over its slot, so only further children are copied."""
         sources = [self.slots[parent] for parent in parents]
         free = sorted(set(range(self._setup.cache_shape[1])) - set(sources), reverse=True)
-        self.slots, self.lengths = [], [self.lengths[parent] for parent in parents]
+        self.slots = []
+        self.lengths = [self.lengths[parent] for parent in parents]
         for source, length in zip(sources, self.lengths, strict=True):
             slot = free.pop() if source in self.slots else source
             if slot != source:
@@ -47,20 +51,22 @@ class KvCache:
     def evict(self, keep: int, drop: int, frequencies: Tensor) -> None:
         """Attention sees only differences of position, so the sinks move forward rather than the rest back.
 
-        They are turned from a float32 copy. Turning a rounded key again and again would pile up its errors.
+        They are rotated from a float32 copy. Rotating a rounded key again and again would pile up its errors.
         `frequencies` is [layers, head_dim / 2].
         """
         frequencies = frequencies[:, None, None]
-        (slot,), (length,) = self.slots, self.lengths
+        (slot,) = self.slots
+        (length,) = self.lengths
         row = self.tensor[:, :, slot]  # [layers, 2, kv_heads, tokens, head_dim]
         if self._sinks is None or self._sinks.shape[2] != keep:
-            self._sinks = _turned(row[:, 0, :, :keep].float(), -self.shift * frequencies)
+            self._sinks = _rotated(row[:, 0, :, :keep].float(), -self.shift * frequencies)
         for layer in row:
             layer[:, :, keep : length - drop] = layer[:, :, keep + drop : length].clone()
-        self.shift, self.lengths = self.shift + drop, [length - drop]
-        sinks = _turned(self._sinks, self.shift * frequencies)
+        self.shift = self.shift + drop
+        self.lengths = [length - drop]
+        sinks = _rotated(self._sinks, self.shift * frequencies)
         row[:, 0, :, :keep] = (to_fp8(sinks) if self._setup.fp8_cache else sinks).to(row.dtype)
 
 
-def _turned(keys: Tensor, angles: Tensor) -> Tensor:
+def _rotated(keys: Tensor, angles: Tensor) -> Tensor:
     return rotate(keys, angles.cos().float(), angles.sin().float())

@@ -20,7 +20,7 @@ from pipeline import machine
 from pipeline.console import working
 from pipeline.engines.aoti.engine import MOST_ROWS
 from pipeline.engines.aoti.linears import in_order, place
-from pipeline.engines.aoti.plan import CHUNK, Setup, Step, Unit, Weights, program_file
+from pipeline.engines.aoti.plan import CHUNK, LayerInputs, Setup, Unit, Weights, program_file
 from pipeline.files import sha256
 
 
@@ -49,7 +49,9 @@ class Compiler:
     """
 
     def __init__(self, output: Path, setup: Setup, hidden: int) -> None:
-        self.output, self.setup, self.hidden = output, setup, hidden
+        self.output = output
+        self.setup = setup
+        self.hidden = hidden
         self._names: dict[str, str] = {}
         self._context = [
             setup.dtype,
@@ -84,12 +86,13 @@ class Compiler:
         digest = self._digest(job, unit, weights)
         if digest in self._names:
             return self._names[digest]
-        setup, decoding = self.setup, not new
+        setup = self.setup
+        decoding = not new
         name = self._names[digest] = f"{job}-{sum(known.startswith(job) for known in self._names.values())}"
 
         def function(inputs: list[Tensor], values: list[Tensor]) -> Tensor:
             named = dict(zip(sorted(weights), values, strict=True))
-            return unit.function(inputs[0], Step(*inputs[1:]), named, setup, decoding)
+            return unit.function(inputs[0], LayerInputs(*inputs[1:]), named, setup, decoding)
 
         _, slots, _, length, head_dim = setup.cache_shape
         # Inductor tunes its kernels for the sizes of the example.

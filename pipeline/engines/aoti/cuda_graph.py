@@ -19,7 +19,8 @@ class StepGraph:
     """
 
     def __init__(self, step: Callable[[Tensor], Tensor], inputs: list[list[int]], pool: Any, room: int) -> None:
-        rows, self._room = len(inputs[0]), room
+        rows = len(inputs[0])
+        self._room = room
         # A program expects each input to start on a 16-byte boundary.
         self._inputs = torch.zeros(4, rows + rows % 2, dtype=torch.int64, device="cuda")
         given = self._inputs[:, :rows].copy_(torch.tensor(inputs))
@@ -36,11 +37,14 @@ class StepGraph:
     def restart(self) -> None:
         """Call this whenever anything but `run` has changed the cache."""
         self._guess: list[list[int]] | None = None
-        self._streak, self._queued, self._missed = 0, False, False
+        self._streak = 0
+        self._queued = False
+        self._missed = False
 
     def run(self, inputs: list[list[int]]) -> np.ndarray:
         """The logits stay valid until the next call."""
-        rows, hit = len(inputs[0]), inputs == self._guess
+        rows = len(inputs[0])
+        hit = inputs == self._guess
         self._missed |= self._guess is not None and not hit
         self._streak += hit
         if not (hit and self._queued):

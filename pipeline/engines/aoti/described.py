@@ -12,7 +12,7 @@ from torch.nn import functional
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.linears import can_fuse_gate, fused_gate, fused_operand, pack, project
-from pipeline.engines.aoti.plan import Setup, Step, Unit, Weights
+from pipeline.engines.aoti.plan import LayerInputs, Setup, Unit, Weights
 from pipeline.errors import UnsupportedError
 from pipeline.models.decoder import Attention, Block, Decoder, Norm, Stack
 from pipeline.models.lora import Adapter
@@ -100,7 +100,8 @@ def lora_weights(decoder: Decoder, adapter: Adapter, layer: int, ranks: dict[str
             rows, columns = projections.shape
             a, b = torch.zeros(rank, columns), torch.zeros(rows, rank)
             if delta:
-                a[: len(delta.a)], b[:, : len(delta.a)] = torch.tensor(delta.a), torch.tensor(delta.b)
+                a[: len(delta.a)] = torch.tensor(delta.a)
+                b[:, : len(delta.a)] = torch.tensor(delta.b)
             weights |= {f"{role}.lora_a": a, f"{role}.lora_b": b[_qkv_order(block.mixer)] if role == "qkv" else b}
     return {name: tensor.to(setup.device, setup.compute) for name, tensor in weights.items()}
 
@@ -123,14 +124,16 @@ def _channel_order(attention: Attention) -> Tensor:
     rope = attention.rope
     if rope is None:
         return channels
-    rotated, unrotated = channels[: rope.dims], channels[rope.dims :]
+    rotated = channels[: rope.dims]
+    unrotated = channels[rope.dims :]
     pairs = rotated.view(-1, 2).T if rope.interleaved else rotated.view(2, -1)
     return torch.cat([pairs, unrotated.view(2, len(unrotated) // 2)], 1).flatten()
 
 
 def _qkv_order(attention: Attention) -> Tensor:
     heads = torch.arange(attention.inputs.shape[0]).view(-1, attention.head_dim)
-    queries_and_keys, values = heads[: -attention.kv_heads], heads[-attention.kv_heads :]
+    queries_and_keys = heads[: -attention.kv_heads]
+    values = heads[-attention.kv_heads :]
     return torch.cat([queries_and_keys[:, _channel_order(attention)], values]).flatten()
 
 
@@ -153,7 +156,7 @@ def _enter(
     return x, _normed(x, norm, weights, name)
 
 
-def _layer(block: Block, stream: Tensor, step: Step, weights: Weights, setup: Setup, decoding: bool) -> Tensor:
+def _layer(block: Block, stream: Tensor, step: LayerInputs, weights: Weights, setup: Setup, decoding: bool) -> Tensor:
     linear = partial(project, weights=weights, setup=setup, decoding=decoding)
     enter = partial(_enter, weights=weights, setup=setup, decoding=decoding)
     attention = block.mixer

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner
 
 MOST_ROWS = 512
-_OLDEST_SM, _OLDEST_FP8_SM = 80, 89
+_OLDEST_SM = 80
+_OLDEST_FP8_SM = 89
 _FEATURES = frozenset(
     {
         Feature.OPAQUE,
@@ -146,7 +147,8 @@ class Aoti(Engine[Options]):
 
 
 def _check_gpu(target: Target[Options]) -> None:
-    gpu, recipe = machine.gpus()[0], target.recipe
+    gpu = machine.gpus()[0]
+    recipe = target.recipe
     if gpu.sm < _OLDEST_SM:
         raise UnsupportedError(
             f"engine=aoti needs a GPU of sm_{_OLDEST_SM} or later; {gpu.name} is sm_{gpu.sm}.", "Set engine.device=cpu."

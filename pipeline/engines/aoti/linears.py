@@ -68,7 +68,8 @@ def project(
     parts up as it reads them, so that costs no launch. Otherwise there is one part.
     """
     values = weights[f"{name}.values"]
-    scales, bias = weights.get(f"{name}.scales"), weights.get(f"{name}.bias")
+    scales = weights.get(f"{name}.scales")
+    bias = weights.get(f"{name}.bias")
     if f"{name}.lora_a" in weights:
         update = (x.to(setup.compute) @ weights[f"{name}.lora_a"].T @ weights[f"{name}.lora_b"].T).float()
         residual = update if residual is None else residual + update
@@ -118,7 +119,8 @@ def fused_gate(x: Tensor, weights: Weights, setup: Setup) -> Tensor:
 
 def look_up(ids: Tensor, weights: Weights, name: str) -> Tensor:
     """Rows `ids` [n] of a matrix, as float32 [n, in]."""
-    values, scales = weights[f"{name}.values"], weights.get(f"{name}.scales")
+    values = weights[f"{name}.values"]
+    scales = weights.get(f"{name}.scales")
     if scales is None:
         return values[ids].float()
     rows = values.view(torch.int8)[ids % len(values)]
@@ -131,7 +133,8 @@ def look_up(ids: Tensor, weights: Weights, name: str) -> Tensor:
 
 def _operand(x: Tensor, weights: Weights, name: str, setup: Setup) -> tuple[Tensor, Tensor | None]:
     """A layer's input as [tokens, in] of the type that is multiplied, and its scale if that is FP8."""
-    x, scale = x.flatten(0, -2), weights.get(f"{name}.input_scale")
+    x = x.flatten(0, -2)
+    scale = weights.get(f"{name}.input_scale")
     if f"{name}.pre_scale" in weights:
         x = x * weights[f"{name}.pre_scale"]
     if scale is None:

@@ -1,7 +1,7 @@
 """A Triton RMS norm for a decode step, from the parts of the residual stream to the operand of the next product.
 
-So short a kernel takes as long as its chain of loads. This one asks for everything at once; Inductor's asks for the
-weight and the scale only after the sum.
+A kernel this small spends its time waiting for memory, one load after another. This one issues all of its loads at the
+start. Inductor's loads the weight and the scale only after the sum, and so waits twice.
 """
 
 # Triton reads annotations, so its kernels carry only its own.
@@ -20,7 +20,8 @@ def rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """The sum of float32 [parts, tokens, 1, hidden], and its norm as `operand_type`: FP8 if there is a `scale`."""
     parts, tokens, _, hidden = stream.shape
-    x, operand = stream.new_empty(stream.shape[1:]), stream.new_empty(stream.shape[1:], dtype=operand_type)
+    x = stream.new_empty(stream.shape[1:])
+    operand = stream.new_empty(stream.shape[1:], dtype=operand_type)
     block = 1 << (hidden - 1).bit_length()
     wrap_triton(_rms_norm)[tokens, 1](
         *(stream.contiguous(), weight, eps, scale, x, operand, tokens, parts, hidden, block),
@@ -34,8 +35,10 @@ def _rms_norm(
     parts, weight, eps, scale, summed, operand, tokens, PARTS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
 ):
     column = tl.arange(0, BLOCK)
-    index, live = tl.program_id(0) * HIDDEN + column, column < HIDDEN
-    gain, floor = tl.load(weight + column, live, 0.0), tl.load(eps)
+    index = tl.program_id(0) * HIDDEN + column
+    live = column < HIDDEN
+    gain = tl.load(weight + column, live, 0.0)
+    floor = tl.load(eps)
     divisor = 1.0 if scale is None else tl.load(scale)
     x = tl.load(parts + index, live, 0.0)
     for part in tl.static_range(1, PARTS):

@@ -10,7 +10,8 @@ from torch import Tensor
 from pipeline.records import Dtype, Record
 
 CHUNK = 512  # the most tokens in one pass of a prefill
-ENTRY_FILE, HEAD_FILE = "weights/entry.safetensors", "weights/head.safetensors"
+ENTRY_FILE = "weights/entry.safetensors"
+HEAD_FILE = "weights/head.safetensors"
 Weights = dict[str, Tensor]
 
 
@@ -44,7 +45,7 @@ class Setup(Record):
         return torch.float8_e4m3fn if self.fp8_cache and self.cuda else self.compute
 
 
-class Plan(Record):
+class Programs(Record):
     """The manifest's `details`."""
 
     version: Literal[1] = 1  # of the weight files and of the programs' inputs
@@ -56,13 +57,13 @@ class Plan(Record):
     emulated: tuple[str, ...]
 
 
-class Step(NamedTuple):
+class LayerInputs(NamedTuple):
     """The inputs of a layer's program, between the residual stream and the weights."""
 
     cache: Tensor
     slots: Tensor  # int64 [rows]: where in the cache each row lives
     positions: Tensor  # int64 [rows, new]: where in its slot each token goes
-    turn: Tensor  # float32 [rows, new, 2, head_dim / 2]: RoPE's cosines and sines
+    rotation: Tensor  # float32 [rows, new, 2, head_dim / 2]: RoPE's cosines and sines
     span: Tensor  # int64 0, 1, ... up to the longest row, which bounds attention on the CPU
 
 

@@ -32,10 +32,12 @@ def product(
     With `gated_type`, returns silu(first half) * second half instead, as [1, tokens, out / 2] of that type. If that
     is FP8, `gated_scale` is its scale.
     """
-    (tokens, columns), packed = x.shape, values.dtype == torch.uint8
+    (tokens, columns) = x.shape
+    packed = values.dtype == torch.uint8
     tile_rows, tile_bytes, warps, blocks, most_parts = _TILES.get(values.dtype, _FLOAT_TILE)
     tile_columns = columns // len(scales) if packed and scales is not None else tile_bytes // values.itemsize
-    tiles, rows = -(-len(values) // tile_rows), len(values) * (2 if packed else 1)
+    tiles = -(-len(values) // tile_rows)
+    rows = len(values) * (2 if packed else 1)
     parts = 1 if gated_type else parts or max(1, min(round(blocks / tiles), most_parts, columns // tile_columns))
     out = x.new_empty((parts, tokens, rows // 2 if gated_type else rows), dtype=gated_type or torch.float32)
     wrap_triton(_product)[tiles, parts, (tokens + _TOKENS - 1) // _TOKENS](
@@ -142,7 +144,8 @@ def _product(
         inner = gate * tl.sigmoid(gate) * up / divisor
         if gated_scale is not None:
             inner = tl.clamp(inner, -448.0, 448.0, tl.PropagateNan.ALL)
-        pair, line = (tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2))[None, :], tl.trans(token)
+        pair = (tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2))[None, :]
+        line = tl.trans(token)
         tl.store(out + line * (OUT // 2) + pair, inner.to(out.dtype.element_ty), (line < tokens) & (pair < OUT // 2))
     else:
         target = out + (part * tokens + token) * OUT + row

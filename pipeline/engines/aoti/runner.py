@@ -15,7 +15,16 @@ from pipeline.engines.aoti.cuda_graph import StepGraph
 from pipeline.engines.aoti.described import lora_weights
 from pipeline.engines.aoti.engine import Options
 from pipeline.engines.aoti.linears import in_order, look_up, place
-from pipeline.engines.aoti.plan import CHUNK, ENTRY_FILE, HEAD_FILE, Plan, Step, Weights, layer_file, program_file
+from pipeline.engines.aoti.plan import (
+    CHUNK,
+    ENTRY_FILE,
+    HEAD_FILE,
+    LayerInputs,
+    Programs,
+    Weights,
+    layer_file,
+    program_file,
+)
 from pipeline.engines.jobs import OpenJob, load_adapters
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
 from pipeline.manifest import Manifest
@@ -64,7 +73,8 @@ class Entry:
     """
 
     def __init__(self, tensors: Weights, head: Weights, vocab: int, head_dim: int) -> None:
-        self._tensors, self._vocab = tensors, vocab
+        self._tensors = tensors
+        self._vocab = vocab
         self._matrix = (tensors, "embed") if "embed.values" in tensors else (head, "head")
         values = self._matrix[0][f"{self._matrix[1]}.values"]
         self.hidden = values.shape[1]
@@ -83,10 +93,10 @@ class Entry:
             x *= tensors["input_gain"]
         return x + tensors["positions"][positions] if "positions" in tensors else x
 
-    def turn(self, positions: Tensor) -> Tensor:
+    def rotation(self, positions: Tensor) -> Tensor:
         """The angles are float64, because eviction lets these positions grow without bound."""
-        turn = torch.view_as_real(torch.polar(self._magnitudes, positions[..., None] * self.frequencies))
-        return turn.mT.to(torch.float32, memory_format=torch.contiguous_format)
+        rotation = torch.view_as_real(torch.polar(self._magnitudes, positions[..., None] * self.frequencies))
+        return rotation.mT.to(torch.float32, memory_format=torch.contiguous_format)
 
 
 class AotiStepper(Stepper):
@@ -94,7 +104,7 @@ class AotiStepper(Stepper):
 
     def __init__(self, job: OpenJob[Options]) -> None:
         try:
-            plan = Plan.parse(job.manifest.details, "details.")
+            plan = Programs.parse(job.manifest.details, "details.")
         except ConfigError as error:
             raise ArtifactError(
                 f"{job.folder} cannot be read by this Enginesmith: {error.problem}", _REBUILD
@@ -102,7 +112,8 @@ class AotiStepper(Stepper):
         setup = self._setup = plan.setup
         programs = {name: _load(job.folder / program_file(name)) for name in {*plan.prefill, *plan.decode, "head"}}
         self._prefill, self._decode = ([programs[name] for name in names] for names in (plan.prefill, plan.decode))
-        self._vocab, self._head = job.manifest.vocab_size, programs["head"]
+        self._vocab = job.manifest.vocab_size
+        self._head = programs["head"]
         try:
             entry, head, *layers = (
                 place(load_file(job.folder / name), setup)
@@ -116,7 +127,8 @@ class AotiStepper(Stepper):
                 "lower one, or set quantize.kv_cache=fp8.",
             ) from error
         self._entry = Entry(entry, head, self._vocab, setup.cache_shape[4])
-        self._head_weights, self._weights = in_order(head), _weights_by_adapter(job, plan, layers)
+        self._head_weights = in_order(head)
+        self._weights = _weights_by_adapter(job, plan, layers)
         self.evicts = "frequencies" in entry
         self._nope = [index for index, block in enumerate(job.manifest.model.blocks) if block.mixer.rope is None]
         self._span = torch.arange(setup.cache_shape[3], device=setup.device)
@@ -174,7 +186,9 @@ class AotiStepper(Stepper):
     def _feed(self, row: int, tokens: Sequence[int]) -> list[Tensor]:
         """Prefill one row. Returns [new, hidden] for each chunk."""
         self._forget_guesses()
-        cache, device, kept = self._cache, self._setup.device, []
+        cache = self._cache
+        device = self._setup.device
+        kept = []
         slot = torch.tensor([cache.slots[row]], device=device)
         for start in range(0, len(tokens), CHUNK):
             ids = torch.tensor(tokens[start : start + CHUNK], device=device)
@@ -186,27 +200,31 @@ class AotiStepper(Stepper):
 
     def _step(self, inputs: Tensor) -> Tensor:
         """`inputs` is int64 [4, rows]: ids, slots, positions, and positions for RoPE."""
-        ids, slots, positions, turned = inputs.unbind()
+        ids, slots, positions, rope_positions = inputs.unbind()
         x = self._entry.embed(ids, positions, None)
         stream = torch.nn.functional.pad(x[None, :, None], (0, 0, 0, 0, 0, 0, 0, self._setup.parts - 1))
-        return self._logits(self._layers(self._decode, stream, slots, positions[:, None], turned[:, None]))
+        return self._logits(self._layers(self._decode, stream, slots, positions[:, None], rope_positions[:, None]))
 
-    def _layers(self, programs: list[Any], stream: Tensor, slots: Tensor, positions: Tensor, turned: Tensor) -> Tensor:
+    def _layers(
+        self, programs: list[Any], stream: Tensor, slots: Tensor, positions: Tensor, rope_positions: Tensor
+    ) -> Tensor:
         """Returns [rows * new, hidden]."""
         span = self._span[: 1 if self._setup.cuda else max(self._cache.lengths)]
-        layers = zip(programs, self._cache.layers, self._turns(turned), self._weights[self._adapter], strict=True)
-        for program, cache, turn, weights in layers:
-            (stream,) = program.run([stream, *Step(cache, slots, positions, turn, span), *weights])
+        layers = zip(
+            programs, self._cache.layers, self._rotations(rope_positions), self._weights[self._adapter], strict=True
+        )
+        for program, cache, rotation, weights in layers:
+            (stream,) = program.run([stream, *LayerInputs(cache, slots, positions, rotation, span), *weights])
         return stream.sum(0).flatten(0, 1)
 
-    def _turns(self, positions: Tensor) -> list[Tensor]:
+    def _rotations(self, positions: Tensor) -> list[Tensor]:
         """Each layer's cosines and sines. One without RoPE gets an angle of zero, and needs no program of its own."""
-        turn = self._entry.turn(positions)
+        rotation = self._entry.rotation(positions)
         if not self._nope:
-            return [turn] * len(self._decode)
-        identity = torch.zeros_like(turn)
+            return [rotation] * len(self._decode)
+        identity = torch.zeros_like(rotation)
         identity[..., 0, :].fill_(1)
-        return [identity if layer in self._nope else turn for layer in range(len(self._decode))]
+        return [identity if layer in self._nope else rotation for layer in range(len(self._decode))]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._head.run([hidden, *self._head_weights])[0]
@@ -224,11 +242,13 @@ class AotiStepper(Stepper):
 
 def _load(package: Path) -> Any:
     """`aoti_load_package` would compile trial programs to learn the processor's extensions, so use what it wraps."""
-    single_threaded, runners, current_device = True, 1, -1
+    single_threaded = True
+    runners = 1
+    current_device = -1
     return torch._C._aoti.AOTIModelPackageLoader(str(package), "model", single_threaded, runners, current_device)
 
 
-def _weights_by_adapter(job: OpenJob[Options], plan: Plan, layers: list[Weights]) -> dict[int, list[list[Tensor]]]:
+def _weights_by_adapter(job: OpenJob[Options], plan: Programs, layers: list[Weights]) -> dict[int, list[list[Tensor]]]:
     """For each uid, the weight inputs of each layer. The base model is an adapter of zeros."""
     if not job.adapters:
         return {BASE: [in_order(layer) for layer in layers]}

@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.linears import pack, project
-from pipeline.engines.aoti.plan import Setup, Step, Unit, Weights
+from pipeline.engines.aoti.plan import LayerInputs, Setup, Unit, Weights
 from pipeline.errors import UnsupportedError
 from pipeline.models.loading import built_in_config
 
@@ -36,7 +36,7 @@ class _Call:
 
     weights: Weights = field(default_factory=dict)
     setup: Setup | None = None
-    step: Step | None = None
+    step: LayerInputs | None = None
     decoding: bool = True
     attentions: list[dict[str, Any]] = field(default_factory=list)
 
@@ -60,7 +60,9 @@ class _Operations(TorchDispatchMode):
 
 class TracedModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, length: int) -> None:
-        self.checkpoint, self.dtype, self.length = checkpoint, dtype, length
+        self.checkpoint = checkpoint
+        self.dtype = dtype
+        self.length = length
         self.outline = checkpoint.model
         self.call = _Call()
         AttentionInterface.register(_IMPLEMENTATION, self._attention)
@@ -73,7 +75,8 @@ class TracedModel:
             lists = (module for module in self.names if isinstance(module, nn.ModuleList))
             self.layers = max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()))
             self.trunk = self.model.get_submodule(self.names[self.layers].rpartition(".")[0])
-            self.embedding, self.output = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            self.embedding = self.model.get_input_embeddings()
+            self.output = self.model.get_output_embeddings()
             self._study_the_trunk()
             self._rehearse(0, self._tables(0))
         self.kv_heads, self.head_dim = self.call.attentions[0]["cache"]
@@ -138,7 +141,8 @@ class TracedModel:
 
     def _without_layers(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], list[Any], list[nn.Module]]:
         """The first layer's input and the trunk's output; each layer's other arguments; the modules that ran last."""
-        inputs, arguments = [], []
+        inputs = []
+        arguments = []
         closing: list[nn.Module] = []
 
         def skip(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -186,15 +190,16 @@ class TracedModel:
         """Run a layer on shapes alone. Returns its operations, and leaves its attention's settings in `call`."""
         tensors = {name: tensor.to("meta") for name, tensor in (self._tensors(self.layers[index]) | tables).items()}
         with torch.device("meta"):
-            stream, positions = torch.empty(1, 2, 3, self.outline.hidden), torch.zeros(2, 3, dtype=torch.int64)
+            stream = torch.empty(1, 2, 3, self.outline.hidden)
+            positions = torch.zeros(2, 3, dtype=torch.int64)
         with _Operations() as operations:
-            self._layer(index, stream, Step(*[positions] * len(Step._fields)), tensors, None, False)
+            self._layer(index, stream, LayerInputs(*[positions] * len(LayerInputs._fields)), tensors, None, False)
         if len(self.call.attentions) != 1:
             raise self._refusal("a layer does not call transformers' attention interface exactly once")
         return operations.seen
 
     def _layer(
-        self, index: int, stream: Tensor, step: Step, weights: Weights, setup: Setup | None, decoding: bool
+        self, index: int, stream: Tensor, step: LayerInputs, weights: Weights, setup: Setup | None, decoding: bool
     ) -> Tensor:
         self.call = _Call(weights, setup, step, decoding)
         tables = (weights[f"table.{number}"][step.positions] for number in range(len(weights)))
@@ -202,7 +207,8 @@ class TracedModel:
         return _run(self.layers[index], weights, "", stream[0].to(self.dtype), *args, **kwargs).float()[None]
 
     def _head(self, x: Tensor, weights: Weights, setup: Setup | None) -> Tensor:
-        self.call, x = _Call(weights, setup), x[None].to(self.dtype)
+        self.call = _Call(weights, setup)
+        x = x[None].to(self.dtype)
         for number, module in enumerate(self.closing):
             x = _run(module, weights, f"{number}/", x)
         # The model's own forward then applies whatever it does to logits, such as a scale or a soft cap.
@@ -227,7 +233,8 @@ class TracedModel:
         **others: Any,
     ) -> tuple[Tensor, None]:
         """transformers' attention interface: [rows, heads, new, head_dim] to [rows, new, heads, head_dim]."""
-        call, dim = self.call, query.shape[3]
+        call = self.call
+        dim = query.shape[3]
         unknown = sorted(name for name, given in others.items() if given is not None and name not in _HARMLESS)
         if unknown or value.shape != key.shape or not getattr(module, "is_causal", True):
             raise self._refusal(f"its attention is not plain causal attention ({', '.join(unknown) or 'by its shape'})")

@@ -20,18 +20,21 @@ CHUNK = 256  # tokens in one call; also the cells of the smallest cache that lla
 _NO_ROOM = 1
 _CACHE_TYPES = {"F32": 0, "F16": 1, "BF16": 30}  # ggml_type
 # A token id, its position, its sequence, and whether the logits after it are wanted.
-Entry = tuple[int, int, int, bool]
+BatchToken = tuple[int, int, int, bool]
 
 
 class Context:
     def __init__(self, model: Model, options: Options, limits: Limits, vocab_size: int) -> None:
         self.sequences = limits.max_batch_size * limits.max_beam_width
-        self._model, self._vocab_size, self._most_cells = model, vocab_size, self.sequences * limits.max_seq_len
+        self._model = model
+        self._vocab_size = vocab_size
+        self._most_cells = self.sequences * limits.max_seq_len
         self._adapter: Any = None
         params = self._params = llama_cpp.llama_context_default_params()
         params.n_batch = params.n_ubatch = CHUNK
         # One pool of cells for all sequences: a beam then shares its parent's cells, and nothing is copied.
-        params.n_seq_max, params.kv_unified = self.sequences, True
+        params.n_seq_max = self.sequences
+        params.kv_unified = True
         params.n_threads = params.n_threads_batch = thread_count(options.threads)
         params.type_k = params.type_v = _CACHE_TYPES[options.float_type]
         params.flash_attn_type = (
@@ -52,13 +55,17 @@ class Context:
             llama_cpp.llama_memory_clear(self._memory, True)
             self._apply_adapter()
 
-    def decode(self, entries: Sequence[Entry]) -> np.ndarray:
+    def decode(self, entries: Sequence[BatchToken]) -> np.ndarray:
         """At most CHUNK entries. Returns float32 [wanted, vocab], valid until the next call."""
-        batch, wanted = self._batch, 0
+        batch = self._batch
+        wanted = 0
         batch.n_tokens = len(entries)
         for index, (token, position, sequence, logits) in enumerate(entries):
-            batch.token[index], batch.pos[index], batch.logits[index] = token, position, logits
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+            batch.token[index] = token
+            batch.pos[index] = position
+            batch.logits[index] = logits
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = sequence
             wanted += logits
         while (status := llama_cpp.llama_decode(self._handle, batch)) == _NO_ROOM and self.cells < self._most_cells:
             self._grow()
@@ -100,7 +107,10 @@ class Context:
             raise failure("apply the adapter")
 
     def _grow(self) -> None:
-        """Only after a `decode`, which rotates moved keys before it looks for room: a saved state drops that debt."""
+        """Call it only after a `decode`, which applies the rotations that `move` left pending.
+
+        A saved state does not record pending rotations, so keys that were saved before them would stay wrong.
+        """
         state = (ctypes.c_uint8 * llama_cpp.llama_state_get_size(self._handle))()
         size = llama_cpp.llama_state_get_data(self._handle, state, len(state))
         self._free()

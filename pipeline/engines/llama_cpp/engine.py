@@ -138,7 +138,8 @@ class LlamaCpp(Engine[Options]):
 
 
 def _check_options(target: Target[Options]) -> None:
-    options, recipe = target.options, target.recipe
+    options = target.options
+    recipe = target.recipe
     if options.gguf_type and (recipe.scheme != FLOAT or recipe.head_scheme != FLOAT):
         raise ConfigError(
             f"engine.gguf_type={options.gguf_type} would round weights that quantize={recipe.format} with "

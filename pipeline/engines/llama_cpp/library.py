@@ -52,7 +52,8 @@ def thread_count(requested: int | str) -> int:
 def quantize(source: Path, output: Path, gguf_type: str, threads: int) -> None:
     _start()
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype, params.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{gguf_type}"), threads
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{gguf_type}")
+    params.nthread = threads
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params)):
         raise failure(f"quantize to {gguf_type}", "Choose another engine.gguf_type, or check the free disk.")
 
@@ -60,7 +61,8 @@ def quantize(source: Path, output: Path, gguf_type: str, threads: int) -> None:
 def tensor_types(path: Path) -> dict[str, int]:
     """How many tensors of each type the file holds, by ggml's reader: that of `gguf` takes seconds on a vocabulary."""
     ggml = llama_cpp.llama_cpp._lib
-    pointer, index = ctypes.c_void_p, ctypes.c_int64
+    pointer = ctypes.c_void_p
+    index = ctypes.c_int64
 
     class Params(ctypes.Structure):
         _fields_ = (("no_alloc", ctypes.c_bool), ("context", pointer))
@@ -84,7 +86,8 @@ class Model:
     def __init__(self, path: Path, *, vocab_only: bool = False) -> None:
         _start()
         params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers, params.vocab_only = 0, vocab_only
+        params.n_gpu_layers = 0
+        params.vocab_only = vocab_only
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise failure(f"load {path}")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.engines.jobs import LORA, OpenJob
-from pipeline.engines.llama_cpp.context import CHUNK, Context, Entry
+from pipeline.engines.llama_cpp.context import CHUNK, BatchToken, Context
 from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, thread_count
 from pipeline.errors import InputError, UnsupportedError
@@ -29,7 +29,8 @@ class LlamaStepper(Stepper):
         self._model = Model(job.folder / MODEL_FILE)
         self._adapters = {BASE: None} | dict(enumerate(_load_adapters(self._model, job)))
         self._context: Context | None = Context(self._model, job.options, job.manifest.limits, job.manifest.vocab_size)
-        self._sequences, self._lengths = [0], [0]  # for each row: llama.cpp's id, and the tokens that it holds
+        self._sequences = [0]  # llama.cpp's id of each row
+        self._lengths = [0]  # how many tokens each row holds
 
     @property
     def context(self) -> Context:
@@ -39,7 +40,8 @@ class LlamaStepper(Stepper):
 
     def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
         self.context.clear(self._adapters[adapter])
-        self._sequences, self._lengths = list(range(rows)), [0] * rows
+        self._sequences = list(range(rows))
+        self._lengths = [0] * rows
 
     def extend(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
         return self._decode([entry for row, new in enumerate(tokens) for entry in self._append(row, new, 1)])
@@ -73,7 +75,7 @@ class LlamaStepper(Stepper):
         self._context = None
         self._model.close()
 
-    def _append(self, row: int, tokens: Sequence[int], wanted: int) -> list[Entry]:
+    def _append(self, row: int, tokens: Sequence[int], wanted: int) -> list[BatchToken]:
         """Entries that ask for the logits after the last `wanted` tokens."""
         start, end = self._lengths[row], self._lengths[row] + len(tokens)
         if self._window and end > self._window:
@@ -81,10 +83,11 @@ class LlamaStepper(Stepper):
                 f"A cache of {end} tokens passes the model's sliding_window, which llama.cpp ignores.",
                 f"Keep at most {self._window} tokens.",
             )
-        self._lengths[row], sequence = end, self._sequences[row]
+        self._lengths[row] = end
+        sequence = self._sequences[row]
         return [(token, position, sequence, position >= end - wanted) for position, token in enumerate(tokens, start)]
 
-    def _decode(self, entries: list[Entry]) -> np.ndarray:
+    def _decode(self, entries: list[BatchToken]) -> np.ndarray:
         # Always a copy: llama.cpp's own buffer is freed with its context, and a stale view would crash the process.
         chunks = (entries[start : start + CHUNK] for start in range(0, len(entries), CHUNK))
         parts = [self.context.decode(chunk).copy() for chunk in chunks]

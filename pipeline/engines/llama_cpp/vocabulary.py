@@ -20,7 +20,8 @@ Json = dict[str, Any]
 
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -53,17 +54,23 @@ SAMPLES = {
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int]) -> None:
-        self._tokenizer, self._size, self._end_ids = tokenizer, size, end_ids
+        self._tokenizer = tokenizer
+        self._size = size
+        self._end_ids = end_ids
         spec = json.loads(tokenizer.backend.to_str())
-        self._model, self._added = spec["model"], {token["id"]: token for token in spec["added_tokens"]}
+        self._model = spec["model"]
+        self._added = {token["id"]: token for token in spec["added_tokens"]}
         splitters = _steps(spec["pre_tokenizer"])
-        self.kind, self.pre = "none", None
+        self.kind = "none"
+        self.pre = None
         if self._model["type"] == "BPE" and any(step["type"] == "ByteLevel" for step in splitters):
             rules = tuple(filter(None, map(_rule, splitters)))
-            self.kind, self.pre = "gpt2", _PRE_TOKENIZERS.get((rules, self._model["ignore_merges"]))
+            self.kind = "gpt2"
+            self.pre = _PRE_TOKENIZERS.get((rules, self._model["ignore_merges"]))
         elif self._model["type"] == "BPE" and self._model["vocab"].keys() >= _BYTES:
             # llama.cpp's SentencePiece aborts at a character that has neither a piece nor byte tokens.
-            self.kind, self.pre = "llama", "default"
+            self.kind = "llama"
+            self.pre = "default"
 
     def model_name(self, name: str) -> str:
         """llama.cpp drops white space after special tokens if, and only if, `general.name` mentions Phi-3."""
@@ -99,7 +106,9 @@ class Vocabulary:
         if self.kind == "none":
             differences = ["all text: the file has no vocabulary, as this is not BPE over bytes or with byte fallback"]
         else:
-            differences = ["text in general: it lacks this tokenizer's splitting rules"] * (self.pre is None)
+            differences = []
+        if self.pre is None:
+            differences.append("text in general: it lacks this tokenizer's splitting rules")
             differences += [
                 name
                 for name, text in self._samples().items()

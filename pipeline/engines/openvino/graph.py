@@ -148,7 +148,9 @@ class DecoderGraph:
 
     def _cached(self, new: Node, attention: Attention, name: str) -> Node:
         """Append to a state, and return all of it as [batch, heads, total, head_dim]."""
-        heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
+        heads = attention.heads
+        kv_heads = attention.kv_heads
+        head_dim = attention.head_dim
         info = VariableInfo()
         info.data_shape = ov.PartialShape([-1, kv_heads, -1, head_dim])
         info.data_type = F32

@@ -59,7 +59,8 @@ class OpenVinoStepper(Stepper):
         return self._infer([tokens], len(tokens))[0]
 
     def reorder(self, parents: Sequence[int]) -> None:
-        self._mask, self._parents = self._mask[list(parents)], self._parents[list(parents)]
+        self._mask = self._mask[list(parents)]
+        self._parents = self._parents[list(parents)]
 
     def evict(self, keep: int, drop: int) -> None:
         if not self.evicts:

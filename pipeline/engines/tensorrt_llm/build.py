@@ -27,9 +27,11 @@ from pipeline.models.lora import Adapter
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
-    options, model = job.options, job.info.model
+    options = job.options
+    model = job.info.model
     backend: Backend = "tensorrt" if job.info.layout == LAYOUT else "pytorch"
-    adapters, slots = load_adapters(job.output, model, job.adapters), None
+    adapters = load_adapters(job.output, model, job.adapters)
+    slots = None
     if adapters:
         slots = slots_for(adapters, model.described(), backend)
         check_roles(slots.roles, model.described(), backend, find_install(options))
@@ -46,7 +48,8 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
 
 
 def _compile(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> None:
-    options, kept = job.options, _timing_cache(job.options)
+    options = job.options
+    kept = _timing_cache(job.options)
     with Worker(options.command, strict=options.strict) as worker:
         # The engine's config.json records these paths, so they are relative.
         (worker.folder / "checkpoint").symlink_to(job.checkpoint.resolve())
@@ -100,7 +103,8 @@ def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
     # The loader takes every safetensors file in the folder for weights.
     copy_files(job.checkpoint, [name for name in folder_files(job.checkpoint) if name != FOLDS_FILE], output)
     job.tokenizer.write(output)
-    model, lora = job.info.model.described(), None
+    model = job.info.model.described()
+    lora = None
     if model.family == "phi3":
         # Its Phi-3 reads this field, which the makers' config.json has and transformers' class does not.
         write_json(output / "config.json", {"attention_bias": False} | read_json(output / "config.json"))

@@ -124,7 +124,8 @@ def write_calibration(job: CalibrateJob, view: Path, dataset: Path, vocab: int) 
 
 
 def _quantizer_arguments(job: CalibrateJob) -> dict[str, Any]:
-    recipe, length = job.recipe, max(map(len, job.windows), default=1)
+    recipe = job.recipe
+    length = max(map(len, job.windows), default=1)
     return {
         "output_dir": str(job.output.resolve()),
         "device": "cuda",

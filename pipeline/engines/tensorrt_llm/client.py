@@ -100,7 +100,8 @@ class Worker:
         """Returns the task's result. `launcher` is an mpirun command."""
         job = {"protocol": worker.PROTOCOL, "task": task, "arguments": arguments, "launcher": list(launcher)}
         write_json(self.folder / "job.json", job | {"environment": self._variables})
-        self._task, self._logs = task, _place("logs")
+        self._task = task
+        self._logs = _place("logs")
         descriptor, name = tempfile.mkstemp(prefix=f"tensorrt_llm-{task}-", suffix=".log", dir=self._logs)
         os.close(descriptor)
         self.log = Path(name)
@@ -215,7 +216,8 @@ class Worker:
 
     def _stop(self, keep_log: bool) -> int:
         assert self.process and self.process.stdin and self.process.stdout
-        process, self.process = self.process, None
+        process = self.process
+        self.process = None
         try:
             # `null` ends an idle worker. Closing its stdin makes a busy one kill itself, even inside a container.
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -63,7 +63,8 @@ def check_target(target: Target[Options], backend: Backend, install: Install) ->
 
 
 def _check_settings(target: Target[Options], backend: Backend) -> None:
-    options, limits = target.options, target.limits
+    options = target.options
+    limits = target.limits
     other: Backend = "pytorch" if backend == "tensorrt" else "tensorrt"
     for name, neutral in _OWN_SETTINGS[other].items():
         if getattr(options, name) != neutral:
@@ -86,7 +87,8 @@ def _check_settings(target: Target[Options], backend: Backend) -> None:
 
 
 def _check_format(target: Target[Options], backend: Backend) -> None:
-    recipe, family = target.recipe, target.model.family
+    recipe = target.recipe
+    family = target.model.family
     if recipe.format not in (formats := _FORMATS_OF_FAMILY.get((backend, family), (recipe.format,))):
         raise UnsupportedError(
             f"The {backend} backend does not take quantize={recipe.format} for {family} models.",
@@ -110,8 +112,11 @@ def _check_format(target: Target[Options], backend: Backend) -> None:
 
 
 def _check_parallelism(target: Target[Options], backend: Backend) -> None:
-    options, model, recipe = target.options, target.model, target.recipe
-    ways, stages = options.tensor_parallel, options.pipeline_parallel
+    options = target.options
+    model = target.model
+    recipe = target.recipe
+    ways = options.tensor_parallel
+    stages = options.pipeline_parallel
     # Phi-3's converter gives one rank the whole gate and another the whole up projection. Neither family has stages.
     if backend == "tensorrt" and model.family == "phi3" and options.world_size > 1:
         raise UnsupportedError(
@@ -150,7 +155,9 @@ def _check_parallelism(target: Target[Options], backend: Backend) -> None:
 
 
 def _check_adapters(target: Target[Options], backend: Backend, install: Install) -> None:
-    options, family, name = target.options, target.model.family, target.recipe.format
+    options = target.options
+    family = target.model.family
+    name = target.recipe.format
     if family.startswith("chatglm") and target.config.lora.sources:
         raise UnsupportedError("TensorRT-LLM takes no adapter for ChatGLM.", "Merge it with the makers' code first.")
     if not target.runtime_adapters:
@@ -186,7 +193,9 @@ def _check_adapters(target: Target[Options], backend: Backend, install: Install)
 
 
 def _check_builder(target: Target[Options]) -> None:
-    options, family, limits = target.options, target.model.family, target.limits
+    options = target.options
+    family = target.model.family
+    limits = target.limits
     required = {
         "paged_kv_cache=true": options.paged_kv_cache,
         "remove_input_padding=true": options.remove_input_padding,
@@ -229,7 +238,8 @@ def _check_builder(target: Target[Options]) -> None:
 
 
 def _check_quantizer(target: Target[Options]) -> None:
-    recipe, settings = target.recipe, target.config.quantize
+    recipe = target.recipe
+    settings = target.config.quantize
     if target.model.family.startswith("chatglm") and not target.config.model.trust_remote_code:
         raise UnsupportedError(
             "TensorRT-LLM reads ChatGLM through the makers' code, and model.trust_remote_code is off.",

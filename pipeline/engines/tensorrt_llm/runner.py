@@ -34,7 +34,8 @@ def open_runner(job: OpenJob[Options]) -> Runner:
 
 def _check_install(job: OpenJob[Options]) -> None:
     """On another version or GPU a serialized engine only says that it cannot be deserialized."""
-    found, manifest = find_install(job.options), job.manifest
+    found = find_install(job.options)
+    manifest = job.manifest
     remedy = f"Rebuild it here with `dvc repro`, or install what it was built with (see `{INSTALL}`)."
     if manifest.details["backend"] not in found.backends:
         raise UnsupportedError(
@@ -53,7 +54,8 @@ def _check_install(job: OpenJob[Options]) -> None:
 def _adapter_folders(job: OpenJob[Options], scratch: Path) -> list[str]:
     if not job.adapters:
         return []
-    model, slots = job.manifest.model.described(), Slots.parse(job.manifest.details["lora"])
+    model = job.manifest.model.described()
+    slots = Slots.parse(job.manifest.details["lora"])
     adapters = load_adapters(job.folder, model, job.adapters)
     for adapter, source in zip(adapters, job.adapters, strict=True):
         check_fit(adapter, source, model, slots)
@@ -64,7 +66,8 @@ def _adapter_fault(job: OpenJob[Options]) -> str | None:
     """`build` refuses these, but the folder may be from an earlier release, or have met another TensorRT-LLM."""
     if not job.adapters:
         return None
-    model, slots = job.manifest.model.described(), Slots.parse(job.manifest.details["lora"])
+    model = job.manifest.model.described()
+    slots = Slots.parse(job.manifest.details["lora"])
     backend = job.manifest.details["backend"]
     if backend == "tensorrt" and slots.unpaired(model, job.manifest.recipe.format):
         return "This engine was built so that TensorRT-LLM drops the adapter of its gate and up projections."
@@ -73,7 +76,9 @@ def _adapter_fault(job: OpenJob[Options]) -> str | None:
 
 class TensorRtLlmRunner(Runner):
     def __init__(self, job: OpenJob[Options], worker: Worker) -> None:
-        manifest, options, limits = job.manifest, job.options, job.manifest.limits
+        manifest = job.manifest
+        options = job.options
+        limits = job.manifest.limits
         self._virtual_tokens = options.max_prompt_embedding_table_size // limits.max_batch_size
         super().__init__(
             limits,
@@ -82,13 +87,17 @@ class TensorRtLlmRunner(Runner):
             adapters=len(job.adapters),
             prompt_table=self._virtual_tokens > 0,
         )
-        self.worker, self._scores, self._hidden = worker, options.context_logits, manifest.model.hidden
-        backend, ranks = manifest.details["backend"], options.world_size
+        self.worker = worker
+        self._scores = options.context_logits
+        self._hidden = manifest.model.hidden
+        backend = manifest.details["backend"]
+        ranks = options.world_size
         self._adapter_fault = _adapter_fault(job)
         self._staged = backend == "tensorrt" and options.pipeline_parallel > 1
         # The pytorch backend lists an adapter once for each request, and its kernel wants one for each beam.
         self.adapter_beams = backend == "tensorrt"
-        model, adapters = str((job.folder / backend).resolve()), _adapter_folders(job, worker.folder)
+        model = str((job.folder / backend).resolve())
+        adapters = _adapter_folders(job, worker.folder)
         settings: dict[str, Any]
         if backend == "tensorrt":
             arguments = {
@@ -147,7 +156,8 @@ class TensorRtLlmRunner(Runner):
                 "The tensorrt backend waits for ever for logits when engine.pipeline_parallel is above 1.",
                 "Use engine.tensor_parallel, or engine.backend=pytorch.",
             )
-        tails, told = self._tails(sampling), [0] * len(prompts)
+        tails = self._tails(sampling)
+        told = [0] * len(prompts)
 
         def report(answers: list[list[int]]) -> None:
             for row, answer in enumerate(_cut(answer, tails, told[row]) for row, answer in enumerate(answers)):

@@ -68,7 +68,8 @@ def _used_mb(gpus: int) -> float:
 
 def probe(programs: list[str]) -> Json:
     """Reads metadata only: importing TensorRT-LLM takes many seconds."""
-    versions, gpus = {}, []
+    versions = {}
+    gpus = []
     for name in _DISTRIBUTIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
@@ -157,7 +158,8 @@ class TensorRt:
     def _call(self, request: Json, **more: Any) -> Any:
         import torch
 
-        rows, sampling = request["rows"], dict(request["sampling"])
+        rows = request["rows"]
+        sampling = dict(request["sampling"])
         if "seed" in sampling:
             sampling["random_seed"] = sampling.pop("seed")
         if any(row["adapter"] >= 0 for row in rows):
@@ -185,11 +187,13 @@ class TensorRt:
         return {"answers": [[answer] for answer in answers], "logits": []}
 
     def generate(self, request: Json) -> Json:
-        wanted, rows = request["logits"], request["rows"]
+        wanted = request["logits"]
+        rows = request["rows"]
         found = self._call(
             request, return_dict=True, output_sequence_lengths=True, output_generation_logits=wanted == "generation"
         )
-        ids, lengths = found["output_ids"].tolist(), found["sequence_lengths"].tolist()
+        ids = found["output_ids"].tolist()
+        lengths = found["sequence_lengths"].tolist()
         answers = [
             [beam[len(row["ids"]) : length] for beam, length in zip(ids[index], lengths[index], strict=True)]
             for index, row in enumerate(rows)
@@ -205,7 +209,10 @@ class PyTorch:
     rank = 0
 
     def __init__(self, model: str, adapters: list[str], arguments: Json, cache_tokens: int) -> None:
-        self.model, self.adapters, self.arguments, self.cache_tokens = model, adapters, arguments, cache_tokens
+        self.model = model
+        self.adapters = adapters
+        self.arguments = arguments
+        self.cache_tokens = cache_tokens
         self.llm: Any = None
         self.width = 0
         self._load(1)
@@ -235,13 +242,15 @@ class PyTorch:
     def close(self) -> None:
         if self.llm is not None:
             self.llm.shutdown()
-        self.llm, self.width = None, 0
+        self.llm = None
+        self.width = 0
 
     def _submit(self, request: Json, row: Json, streaming: bool) -> Any:
         from tensorrt_llm import SamplingParams
         from tensorrt_llm.executor.request import LoRARequest
 
-        beams, uid = request["beams"], row["adapter"]
+        beams = request["beams"]
+        uid = row["adapter"]
         settings = request["sampling"]
         if request["logits"] == "context" and uid < 0 and self.width > 1:
             # A prompt's logits are the same under any width, and loading again takes far longer than scoring.
@@ -262,7 +271,8 @@ class PyTorch:
             **settings,
         )
         # The public fields take single tokens, or text. These hold the text's tokens; if they are renamed, it raises.
-        sampling._stop_word_ids, sampling._bad_word_ids = row["stop_words"] or None, row["bad_words"] or None
+        sampling._stop_word_ids = row["stop_words"] or None
+        sampling._bad_word_ids = row["bad_words"] or None
         adapter = LoRARequest(lora_name=str(uid), lora_int_id=uid, lora_path=self.adapters[uid]) if uid >= 0 else None
         return self.llm.generate_async(row["ids"], sampling_params=sampling, lora_request=adapter, streaming=streaming)
 
@@ -279,7 +289,8 @@ class PyTorch:
         return {"answers": [[answer] for answer in answers], "logits": []}
 
     def generate(self, request: Json) -> Json:
-        wanted, results = request["logits"], [self._submit(request, row, False) for row in request["rows"]]
+        wanted = request["logits"]
+        results = [self._submit(request, row, False) for row in request["rows"]]
         for result in results:
             result.result()
         logits = [
@@ -297,7 +308,8 @@ class Channel:
 
     def __init__(self, leader: bool) -> None:
         self.requests: queue.Queue[Json | None] = queue.Queue()
-        self._in, self._out = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+        self._in = os.fdopen(os.dup(0), "rb")
+        self._out = os.fdopen(os.dup(1), "w")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         with contextlib.suppress(OSError):
