@@ -18,6 +18,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -25,6 +26,8 @@ _STAGE_VARIABLE = "DVC_STAGE"  # DVC sets it for each stage's command
 _OF_THE_SHELL = (_STAGE_VARIABLE, "_", "SHLVL")
 _POLL_S = 0.05
 _KILLED = 137
+# Each large tensor is fresh memory. In pages of 4 kB, the kernel's faults take a tenth of a small model's evaluation.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def available() -> bool:
@@ -77,8 +80,8 @@ def _connect() -> socket.socket:
             server.bind(address)
             server.listen()
             command = [sys.executable, "-m", __name__, str(server.fileno()), str(dvc.pid)]
-            nowhere = subprocess.DEVNULL
-            subprocess.Popen(command, pass_fds=[server.fileno()], stdin=nowhere, stdout=nowhere, stderr=nowhere)
+            silent: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+            subprocess.Popen(command, pass_fds=[server.fileno()], env=_HUGE_PAGES | os.environ, **silent)
             connection.connect(address)
     if not _is_own(connection):
         raise PermissionError(f"Another user holds the socket {address[1:]}.")
