@@ -36,7 +36,7 @@ def measure(recipe: Quantization, folder: Path) -> Distance:
     from pipeline.evaluation.recording import Head
     from pipeline.evaluation.reference import WINDOWS
     from pipeline.quantization.export import CalibrateJob
-    from pipeline.quantization.finishing import make_checkpoint
+    from pipeline.quantization.standalone import make_checkpoint
     from pipeline.runtime.original import OriginalRunner
     from pipeline.runtime.runner import BASE
     from pipeline.text.corpus import read_documents

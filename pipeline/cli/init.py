@@ -28,7 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
     git(Path.cwd(), "--version")
     files = template()
     names = [*files, str(PARAMS)]
-    new_repository = not _in_repository(folder)
 
     def occupied(name: str) -> InputError:
         problem = f"{folder} is not empty: it has {name}." if folder.is_dir() else f"{folder} is not a folder."
@@ -39,6 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
             _commit(folder, names)
 
     with filling(folder, occupied, beside=_MAY_EXIST, last=str(PIPELINE), then=commit_in_place) as scratch:
+        # Only now: `filling` has taken out the repository of an `init` that was killed.
+        new_repository = not _in_repository(folder)
         for name, content in files.items():
             write_text(scratch / name, content)
         write_text(scratch / PARAMS, dump_yaml(compose_params(scratch / CONF, [])[0]))

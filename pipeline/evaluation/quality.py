@@ -34,7 +34,8 @@ from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt, Runner
 from pipeline.text.tokenizer import Tokenizer
 
-_NO_SIMULATION = "this engine's checkpoint has a layout of its own, which cannot be read back"
+_OWN_LAYOUT = "this engine's checkpoint has a layout of its own, which cannot be read back"
+_WRONG_CONFIG = "the checkpoint's config is wrong, so a simulation of it would say nothing of the engine"
 PROBES = {
     "generation.decode": generation.check_decoding,
     "generation.batch": generation.check_batches,
@@ -126,35 +127,43 @@ class _Comparison:
         self.uids = range(BASE, len(fidelity.adapters))
         self.texts = _golden_texts(goldens)
         self.far_models: list[str] = []
+        self.simulated = False
 
     def record(self) -> None:
         given = self.given
         checkpoint = given.checkpoint
         given.scratch.mkdir(parents=True, exist_ok=True)
         if checkpoint is None:
-            self.measured.results += [NotRun(name=name, reason=_NO_SIMULATION) for name in ("weights", "engine")]
+            self.measured.results += [NotRun(name=name, reason=_OWN_LAYOUT) for name in ("weights", "engine")]
         else:
             with working("Checking the weights"):
-                self._check_weights(checkpoint)
+                self.simulated = self._check_weights(checkpoint)
             gc.collect()
-            with working("Simulating the checkpoint"):
-                self._record_simulation(given.requantized.weights if given.requantized else checkpoint)
-            gc.collect()
+            if self.simulated:
+                with working("Simulating the checkpoint"):
+                    self._record_simulation(given.requantized.weights if given.requantized else checkpoint)
+                gc.collect()
+            else:
+                self.measured.results.append(NotRun(name="engine", reason=_WRONG_CONFIG))
         # With sound weights and the same config, only rounded activations can cost more far out than near.
-        if self.far and (checkpoint is None or checkpoint.info.recipe.rounds_activations):
+        rounds_activations = checkpoint and checkpoint.info.recipe.rounds_activations
+        if self.far and (rounds_activations or not self.simulated):
             with working(f"Reading {len(self.far)} tokens with the original model"):
                 original = attach_adapters(given.load_original(given.dtype, given.device), given.adapters)
                 self._record_far(OriginalRunner(original, ()), "original")
                 del original
             gc.collect()
 
-    def _check_weights(self, checkpoint: Checkpoint) -> None:
+    def _check_weights(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether its config is the original's."""
         original = self.given.load_original("auto", "cpu")
-        self.measured.results.append(weights.check_config(checkpoint, original))
+        config = weights.check_config(checkpoint, original)
+        self.measured.results.append(config)
         self.measured.results.append(weights.check_checkpoint(checkpoint, original))
         if self.given.requantized:
             own = self.given.requantized
             self.measured.results.append(weights.check_requantized(own.weights, checkpoint, own.allowances))
+        return not config.value
 
     def _record_simulation(self, checkpoint: Checkpoint) -> None:
         given = self.given
@@ -183,7 +192,7 @@ class _Comparison:
     def score(self, runner: Runner) -> None:
         given = self.given
         measured = self.measured
-        folders = {"original": given.reference} | ({"simulated": given.scratch} if given.checkpoint else {})
+        folders = {"original": given.reference} | ({"simulated": given.scratch} if self.simulated else {})
         recorded = {name: Recorded(folder, Head.read(folder, given.device)) for name, folder in folders.items()}
         heads = {name: model.head for name, model in recorded.items()}
         for uid in self.uids:

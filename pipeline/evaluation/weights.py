@@ -25,7 +25,7 @@ _INERT = ("_name_or_path", "architectures", "dtype", "transformers_version", "us
 
 
 def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
-    """The simulation and the engine are both made from the checkpoint's config, so they would share its fault."""
+    """The simulation is made from the checkpoint's config, and some engines are too."""
     ours = built_in_config(checkpoint.info.model_config).to_dict()
     wrong = [
         f"the checkpoint has {key}={ours.get(key)!r}, and the original {value!r}"

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 STATE_VERSION = 1
 # How a config reaches past its own files: the environment, Hydra's search path, or `..` in a defaults list.
-_OUTSIDE = re.compile(rb"\$\{oc\.|searchpath(?!: \[pkg://pipeline\.conf\])|^\s*(-|defaults:).*\.\./", re.M)
+_ONLY_OURS = rb": \[pkg://pipeline\.conf\]|:\s+- pkg://pipeline\.conf\n(?!\s*[-#])"  # in either of YAML's styles
+_OUTSIDE = re.compile(rb"\$\{oc\.|searchpath(?!%s)|^\s*(-|defaults:).*\.\./" % _ONLY_OURS, re.M)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class Pins:
         return self.files[path]
 
     def _listing(self, repo: str, revision: str, kind: str) -> dict[str, Any]:
-        name = f"{'datasets/' * (kind == 'dataset')}{repo}@{revision}"
+        name = f"datasets/{repo}@{revision}" if kind == "dataset" else f"{repo}@{revision}"
         fresh = None if name in self.revisions else _hub().describe_repository(repo, revision, kind)
         commit = self.revisions.setdefault(name, fresh["commit"] if fresh else "")
         return self._remember([kind, repo, commit], lambda: fresh or _hub().describe_repository(repo, commit, kind))

@@ -1,7 +1,6 @@
 """Makes a checkpoint of the calibrated weights, by adding what is cheap to change."""
 
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from pipeline.checkpoints.info import HEAD_FILE, CheckpointInfo, StoredWeights
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.files import link_files, read_json, write_json
 from pipeline.formats import FLOAT, UNIFIED, Quantization
-from pipeline.quantization import export
-from pipeline.quantization.export import CalibrateJob
 from pipeline.quantization.head import round_head
 from pipeline.sources.identity import token_settings
 from pipeline.sources.repository import read_origin
@@ -55,23 +52,3 @@ def _add_head(checkpoint: Checkpoint, recipe: Quantization) -> None:
     values, scales = round_head(weight, recipe.head_scheme)
     save_file({f"{name}.weight": values, f"{name}.weight_scale": scales}, checkpoint.folder / HEAD_FILE)
     replace(info, recipe=recipe, schemes=info.schemes | {name: recipe.head_scheme}).write(checkpoint.folder)
-
-
-def make_checkpoint(
-    job: CalibrateJob,
-    tokenizer: Tokenizer,
-    end_ids: tuple[int, ...],
-    calibrate: Callable[[CalibrateJob], None] = export.calibrate,
-) -> None:
-    """Both steps at once, outside a project. The recipe of `job` may have a head."""
-    with tempfile.TemporaryDirectory(dir=job.output.parent) as scratch:
-        calibrate(replace(job, output=Path(scratch), recipe=job.recipe.without_head()))
-        finish_checkpoint(
-            Path(scratch),
-            job.output,
-            model=job.model,
-            merged_adapters=job.merged_adapters,
-            recipe=job.recipe,
-            tokenizer=tokenizer,
-            end_ids=end_ids,
-        )

@@ -25,7 +25,7 @@ from pipeline.models.loading import attach_adapters, load_model
 from pipeline.planning.composition import compose_params
 from pipeline.planning.target import resolve_target
 from pipeline.quantization import export
-from pipeline.quantization.finishing import make_checkpoint
+from pipeline.quantization.standalone import make_checkpoint
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Runner
 from pipeline.settings import Config

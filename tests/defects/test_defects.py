@@ -19,13 +19,15 @@ from tests.support import tensorrt_llm_standin as standin
 from tests.support.project import Project
 
 WITH_ADAPTER = {"lora.sources": ["models/adapter"]}
+# A random model's best tokens all but tie, so sound rounding changes many of them. So the gate has one check less.
+COMMON = {"gate.min_total_top1": None, "benchmark.baseline": False}
 # The engine, the format and further settings.
 BUILDS = {
     "openvino": ("openvino", "int4", WITH_ADAPTER),
     "llama_cpp": ("llama_cpp", "int8", WITH_ADAPTER),
     "gguf_type": ("llama_cpp", "none", {"engine.gguf_type": "Q4_0"}),
     "aoti": ("aoti", "int8", {}),
-    "tensorrt_llm": ("tensorrt_llm", "int4_awq", WITH_ADAPTER | {"engine.backend": "pytorch"}),
+    "tensorrt_llm": ("tensorrt_llm", "fp8", WITH_ADAPTER | {"engine.backend": "pytorch"}),
 }
 
 
@@ -52,7 +54,7 @@ def sound(zoo, tmp_path_factory):
             shutil.copytree(zoo.adapter(zoo.model()), project.root / "models/adapter")
             if engine == "tensorrt_llm":
                 settings = settings | {"engine.command": standin.command()}
-            project.configure(settings | {"benchmark.baseline": False}, engine=engine, quantize=quantize)
+            project.configure(settings | COMMON, engine=engine, quantize=quantize)
             with chdir(project.root):
                 configure.run()
                 run_stages(CACHED)

@@ -67,7 +67,7 @@ def test_approved_goldens_gate_later_builds_until_a_change_is_approved(project, 
     assert record["format_version"] == 1 and record["target"]["recipe"]["format"] == "int8"
     assert {"name", "openvino"} <= set(record["platform"]) and record["settings"]["max_new_tokens"] == 8
     assert APPROVED in project.run("git", "status", "--porcelain", "--untracked-files=all").output
-    assert "5 equal" in command("verify")
+    assert "13 equal" in command("verify")
 
     margin = last_token_by_rank(project.root / APPROVED, zoo.original(zoo.model()), 0)
     output = command("verify", "--junit", "out/junit.xml", "--tolerance", 100, ok=False)
@@ -78,7 +78,7 @@ def test_approved_goldens_gate_later_builds_until_a_change_is_approved(project, 
     assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("5", "1", 1)
 
     failed = project.repro(ok=False)
-    assert failed.ran == {"report"} and "4 equal, 1 different" in failed.output
+    assert failed.ran == {"report"} and "12 equal, 1 different" in failed.output
     assert "Changes from the approved goldens" in project.read("artifacts/report/index.html")
     assert "failed its verdict" in command("export", "release", ok=False)
     command("export", "release", "--force")
@@ -97,7 +97,7 @@ def test_on_another_platform_only_a_near_tie_passes(project, command, zoo):
     margin = last_token_by_rank(project.root / APPROVED, zoo.original(zoo.model()), 5)
     assert margin > 0.2
     output = command("verify", "--tolerance", margin + 0.15)
-    assert "name was Another CPU" in output and "4 equal, 1 near-tie" in output
+    assert "name was Another CPU" in output and "12 equal, 1 near-tie" in output
     command("verify", "--tolerance", margin - 0.15, ok=False)
     command("verify", "--tolerance", margin + 0.15, "--exact", ok=False)
     last_token_by_rank(project.root / APPROVED, zoo.original(zoo.model()), -1)
@@ -154,7 +154,7 @@ def test_a_conversation_is_replayed(project, command, engine):
     golden = GoldenSpec.parse(project.json("artifacts/specs/golden.json")).golden
     talk = ConversationSettings(source="talk", turns=3, max_new_tokens=6, cache=32, sinks=4)
     make_conversation_golden(*engine, tiny.sentences(3), golden, talk, folder)
-    assert "8 equal" in command("verify", folder, "--exact")
+    assert "16 equal" in command("verify", folder, "--exact")
     path = folder / "conversation/outputId-BS3-BM1.npy"
     array = np.load(path)
     array[1, 0, np.load(folder / "conversation/inputLength-BS3-BM1.npy")[1]] ^= 1
@@ -219,8 +219,8 @@ def test_a_bad_or_unfinished_build_is_not_approved(project, command):
     command("approve", "--force")
     project.configure(quantize="int4")
     project.enginesmith("stage", "configure")
-    assert "quantize is out of date" in command("approve", "--force", ok=False)
-    assert "quantize is out of date" in command("export", "release", "--force", ok=False)
+    assert "calibrate is out of date" in command("approve", "--force", ok=False)
+    assert "calibrate is out of date" in command("export", "release", "--force", ok=False)
 
 
 def test_an_export_runs_and_verifies_without_its_project(project, command, tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ def test_a_build_older_than_its_inputs_is_not_exported(project, command):
         "conf/data/prompts.txt": lambda data: data + b"\nWhy north.",
         "conf/data/tiny-evaluation.txt": lambda data: data + b" More.",
         "models/tiny/model.safetensors": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
-        "conf/config.yaml": lambda data: data.replace(b"max_total_kl: auto", b"max_total_kl: 1.0e-9"),
+        "conf/config.yaml": lambda data: data + b"gate:\n  max_total_kl: 1.0e-9\n",
         "params.yaml": lambda data: data.replace(b"max_total_kl: auto", b"max_total_kl: 1.0e-9"),
     }
     for name, edit in edits.items():

@@ -144,7 +144,7 @@ def test_a_prompt_and_code_saved_during_a_real_run_are_not_cached(project):
     launcher = project.read(".venv/bin/python")
     for name in ("conf/data/prompts.txt", "pipeline/goldens/arrays.py"):
         sound = project.read(name)
-        project.write(".venv/bin/python", launcher.replace("\n", f'\n[ "$4" = golden ] && echo "# B" >> {name}\n', 1))
+        project.write(".venv/bin/python", launcher.replace("\n", f'\n[ "$4" = golden ] && echo B=1 >> {name}\n', 1))
         assert f"{name} has changed" in project.repro("golden", ok=False).output
         project.write(name, sound)
     project.write(".venv/bin/python", launcher)

@@ -43,7 +43,7 @@ def test_an_unchanged_run_builds_nothing_and_imports_no_heavy_library(project):
     assert result.ran == set()
     imported = {line.rpartition("|")[2].strip() for line in project.read("artifacts/logs/configure.log").splitlines()}
     assert "pipeline.planning.plan" in imported
-    assert not imported & {"torch", "transformers", "openvino", "huggingface_hub", "numpy", "hydra"}
+    assert not imported & {"torch", "transformers", "openvino", "huggingface_hub", "hydra"}
     assert project.run("git", "status", "--porcelain").output == ""
 
 

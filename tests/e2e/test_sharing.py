@@ -49,7 +49,7 @@ def test_a_second_clone_gets_the_engine_and_the_weights_stay_home(project, bucke
     clone.dvc("pull", "--allow-missing")
     assert clone.hashes("engine", "golden", "report") == project.hashes("engine", "golden", "report")
     clone.enginesmith("export", "release")
-    assert "5 equal" in clone.enginesmith("verify", "--engine_dir", "release").output
+    assert "13 equal" in clone.enginesmith("verify", "--engine_dir", "release").output
 
     shutil.copytree(project.root / "models", clone.root / "models")
     assert clone.repro().ran == {"download"}

@@ -10,7 +10,6 @@ import pytest
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.building import build_engine
-from pipeline.engines.jobs import load_adapters
 from pipeline.engines.llama_cpp.engine import ENGINE
 from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
@@ -96,11 +95,10 @@ def test_a_swapped_adapter_follows_scales_folded_into_fused_layers(zoo, family, 
     built, other = zoo.adapter(model), zoo.adapter(model, seed=1, r=2)
     folder, checkpoint = TARGET.build(zoo, model, recipe_for("int4_awq", head="int8"), adapters=(built,))
     assert Checkpoint(checkpoint).module(read_manifest(folder).model.blocks[0].mixer.o.module).pre_scale is not None
-    (rescaled,) = load_adapters(folder, read_manifest(folder).model, [other])
     with open_engine(folder, [other]) as runner:
-        for uid, adapter in ((0, rescaled), (-1, None)):
+        for uid, adapters in ((0, [other]), (-1, [])):
             actual = runner.score(replace(TEXT, adapter=uid))
-            assert kl(simulated_logits(checkpoint, adapter), actual) < TARGET.weights_kl
+            assert kl(simulated_logits(checkpoint, adapters), actual) < TARGET.weights_kl
 
 
 def test_a_checkpoint_smoothed_for_another_engine_is_refused(zoo, tmp_path):

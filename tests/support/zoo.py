@@ -16,7 +16,7 @@ from pipeline.models.family import describe
 from pipeline.models.loading import attach_adapters, load_model
 from pipeline.planning.presets import DEFAULTS, PACKAGED
 from pipeline.quantization.export import CalibrateJob, calibrate
-from pipeline.quantization.finishing import make_checkpoint
+from pipeline.quantization.standalone import make_checkpoint
 from pipeline.runtime.original import OriginalRunner
 from pipeline.settings import Config
 from pipeline.text.tokenizer_import import end_ids, import_tokenizer
@@ -102,6 +102,7 @@ class Zoo:
         if missing := declared.missing(options):
             pytest.skip(f"{missing[0].problem} {missing[0].remedy}")
         target = target_for(model, options, recipe, limits, adapters)
+        declared.check_model(target.model, limits, declared.capabilities_with(options))
         declared.check(target)
         checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged)
         key = (checkpoint, options, limits, adapters)

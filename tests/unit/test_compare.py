@@ -51,7 +51,7 @@ def test_a_failed_or_partial_experiment_never_shows_the_metrics_that_it_inherite
         "main": "passed",
         "strict": "failed",
         "crashed": "the run failed",
-        "partial": "quantize did not finish",
+        "partial": "calibrate did not finish",
     }
     assert float(rows["main"]["kl"]) == project.json("artifacts/metrics/quality.json")["total"]["kl"]
     assert rows["crashed"]["kl"] == rows["partial"]["kl"] == "" and "fp8" in rows["crashed"]["settings"]

@@ -102,7 +102,7 @@ def test_a_data_set_is_pinned_and_read_only_as_far_as_needed(project, hub, tmp_p
     commit = hub.publish("maker/news", tmp_path / "data")
     project.configure({"evaluate.source": "hf://datasets/maker/news/3.0.0/train-*", "evaluate.column": "article"})
     project.enginesmith("stage", "configure")
-    text = project.json("artifacts/specs/reference.json")["work"]["text"]
+    text = project.json("artifacts/specs/tokenize.json")["evaluation"]
     assert (text["commit"], text["files"]) == (commit, ["3.0.0/train-0.parquet", "3.0.0/train-1.parquet"])
     script = (
         "from pipeline.text.corpus import read_documents; from pipeline.specs import Corpus;"

@@ -12,7 +12,7 @@ from pipeline.errors import ArtifactError
     ("old", "new", "message"),
     [
         ('"max_seq_len": 128', '"max_seq_len": 129', "checksum"),
-        ('"format_version": 1', '"format_version": 2', "format version 2"),
+        ('"format_version": 2', '"format_version": 3', "format version 3"),
     ],
 )
 def test_a_changed_manifest_is_refused(zoo, tmp_path, old, new, message):

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import tarfile
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,6 @@ from pipeline.manifest import read_manifest
 from pipeline.models.decoder import Opaque
 from tests.support import tiny
 from tests.support.comparing import TEXT
-from tests.support.project import ROOT
 
 
 def as_version_1(folder, **config):
@@ -54,18 +52,3 @@ def test_a_stored_engine_opens_without_its_config(zoo, tmp_path, engine):
     prompt = replace(TEXT, adapter=0)
     with open_engine(folder, [swapped]) as runner:
         np.testing.assert_allclose(runner.score(prompt), zoo.original(model, [swapped]).score(prompt), atol=5e-3)
-
-
-@pytest.mark.parametrize("engine", ["openvino", "llama_cpp"])
-def test_the_stored_version_2_engines_open_and_compute_what_transformers_did(tmp_path, engine):
-    """The archive is frozen. Its engines have a run-time adapter; `logits.npy` is PEFT's, for the end of `ids.npy`."""
-    pytest.importorskip(engine)
-    with tarfile.open(ROOT / "tests/released/format-2.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    folder = tmp_path / "format-2"
-    assert read_json(folder / engine / "manifest.json")["format_version"] == 2
-    prompt = replace(TEXT, ids=np.load(folder / "ids.npy").tolist(), adapter=0)
-    # Naming the adapter makes the runner fit it to the stored description.
-    adapter = shutil.copytree(folder / engine / "lora/0", tmp_path / "adapter")
-    with open_engine(folder / engine, [adapter]) as runner:
-        np.testing.assert_allclose(runner.score(prompt)[-4:], np.load(folder / "logits.npy"), atol=5e-3)

@@ -107,8 +107,8 @@ class Vocabulary:
             differences = ["all text: the file has no vocabulary, as this is not BPE over bytes or with byte fallback"]
         else:
             differences = []
-        if self.pre is None:
-            differences.append("text in general: it lacks this tokenizer's splitting rules")
+            if self.pre is None:
+                differences.append("text in general: it lacks this tokenizer's splitting rules")
             differences += [
                 name
                 for name, text in self._samples().items()

@@ -53,9 +53,7 @@ def missing(command, **changes):
 
 
 @pytest.mark.parametrize("command", [["no/such/python"], [sys.executable], ["false"]])
-def test_a_missing_install_names_the_command_and_the_way_out(command, tmp_path, monkeypatch):
-    (tmp_path / "artifacts").mkdir()  # for the log of the failed start
-    monkeypatch.setenv("DVC_ROOT", str(tmp_path))
+def test_a_missing_install_names_the_command_and_the_way_out(command):
     said = missing(command)
     assert "not installed" in said and "enginesmith tensorrt-llm install" in said and "engine=aoti" in said
 
