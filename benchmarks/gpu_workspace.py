@@ -32,7 +32,7 @@ class Workspace:
             (root / name).parent.mkdir(exist_ok=True)
             shutil.copy(ROOT / name, root / name)
         (root / ".dvc/config.local").write_text(f"[core]\nno_scm = true\n[cache]\ndir = {root.parent / 'cache'}\n")
-        (root / "conf/model").mkdir()
+        (root / "conf/model").mkdir(exist_ok=True)
         (root / "conf/model/local.yaml").write_text(yaml.safe_dump({"source": str(root.parent / "model")}))
         config = yaml.safe_load((root / "conf/config.yaml").read_text())
         choices = {"model": "local", "quantize": quantize, "engine": "aoti"}

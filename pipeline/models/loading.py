@@ -20,6 +20,8 @@ from pipeline.sources.repository import local_files, local_weight_files
 def built_in_config(config: dict[str, Any]) -> Any:
     """A transformers config object for config.json, with nothing that points at remote code or a quantizer."""
     fields = {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}
+    if fields.get("attn_logit_softcapping"):
+        fields["attn_implementation"] = "eager"  # the default attention of transformers 5.17 leaves the cap out
     return AutoConfig.for_model(fields.pop("model_type"), **fields)
 
 

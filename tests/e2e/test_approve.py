@@ -75,7 +75,7 @@ def test_approved_goldens_gate_later_builds_until_a_change_is_approved(project, 
     assert all(word in output for word in ("BS1-BM1 row 0: different", "new token 7", "expected", "got"))
     assert float(output.split("margin")[1].split()[0]) == pytest.approx(margin, abs=0.1)
     suite = ElementTree.parse(project.root / "out/junit.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("5", "1", 1)
+    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("13", "1", 1)
 
     failed = project.repro(ok=False)
     assert failed.ran == {"report"} and "12 equal, 1 different" in failed.output
