@@ -4,7 +4,7 @@
 
 A BUILD is ENGINE:FORMAT[:OVERRIDE...], where llama.cpp's FORMAT may be one of its own types. The default is all that
 run on a CPU. For each it prints the mean KLs, and the largest share of a limit for each kind of measure. A share
-above 1 fails.
+above 1 fails. The texts are shorter than the defaults; see SHORT.
 """
 
 import argparse
@@ -35,6 +35,8 @@ BUILDS = [
     *(f"llama_cpp:{name}" for name in get_args(GgufType)),
 ]
 UNTIMED = ("benchmark.baseline=false", "benchmark.repeats=1", "benchmark.prompt_tokens=2", "benchmark.new_tokens=2")
+SHORT = ("evaluate.size=2", "evaluate.far_length=512", "golden.max_new_tokens=8", "quantize.calib.size=8")
+QUICK = ("evaluate.far_length=0", "golden.cases=[[1,1]]", "golden.chat_template=false", "golden.max_new_tokens=2")
 
 
 def overrides_of(build: str) -> list[str]:
@@ -80,15 +82,17 @@ def main() -> None:
     parser.add_argument("builds", nargs="*", default=BUILDS)
     parser.add_argument("-S", dest="overrides", action="append", default=[])
     parser.add_argument("--json", type=lambda name: Path(name).resolve(), help="append every finding to this file")
-    parser.add_argument("--quick", action="store_true", help="leave out the checks of generation")
+    parser.add_argument("--quick", action="store_true", help="leave out generation and far positions")
     arguments = parser.parse_args()
     quiet_libraries()
+    common = [f"model.source={arguments.model}", *UNTIMED, *SHORT]
     if arguments.quick:
+        common += QUICK
         importlib.import_module("pipeline.evaluation.quality").PROBES.clear()
     done: dict[str, specs.Spec] = {}
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(Scratch(Path(root)).root):
         for build in arguments.builds:
-            run_stages([f"model.source={arguments.model}", *UNTIMED, *overrides_of(build), *arguments.overrides], done)
+            run_stages([*common, *overrides_of(build), *arguments.overrides], done)
             row = report(build) | {"model": arguments.model, "overrides": arguments.overrides}
             if arguments.json:
                 with arguments.json.open("a") as file:
