@@ -128,7 +128,10 @@ def _locked(scratch: Path) -> Iterator[Path]:
 
 
 def _acquire(lock: Path) -> int | None:
-    """A descriptor that holds the lock, or None if its last holder removed it in the meantime."""
+    """A descriptor that holds the lock, or None if its last holder removed it in the meantime.
+
+    Not `filelock`: this lock's file is also the folder's `.gitignore`, and is deleted with the folder while held.
+    """
     lock.parent.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
         lock.parent.mkdir()

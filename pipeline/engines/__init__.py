@@ -1,1 +1,1 @@
-"""The engines. Each is a folder with `options.py`, `build.py` and `runner.py`."""
+"""The engines. Each is a folder with `engine.py`, `build.py` and `runner.py`."""

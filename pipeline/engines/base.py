@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from pipeline.text.embedded import EmbeddedText
 
 STRICT_KL = 1e-4
-# A stage's cache key covers what these methods import only if the stage calls them.
 WORK = ("calibrate", "build", "open", "requantized", "embedded_text")
+_PLANNING = ("check", "max_engine_kl", "own_format")  # what they decide is in the specs
+# A stage's cache key covers what these methods import only if the stage calls them.
+ON_DEMAND = (*WORK, *_PLANNING)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ import pipeline
 from pipeline.memo import remembered
 
 _PACKAGE = Path(pipeline.__file__).parent
-# These change what is said, or hold the schema of settings whose values are in the key anyway.
-_INERT = {"pipeline.console", "pipeline.errors", "pipeline.settings", "pipeline.specs"}
+# These change what is said, list the engines, or hold the schema of settings whose values are in the key anyway.
+_INERT = {"pipeline.console", "pipeline.errors", "pipeline.engines.registry", "pipeline.settings", "pipeline.specs"}
 _ENGINES = "pipeline.engines"
 
 

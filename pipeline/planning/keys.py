@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline import machine, specs
-from pipeline.engines.base import WORK, Target
+from pipeline.engines.base import ON_DEMAND, Target
 from pipeline.engines.registry import engine
 from pipeline.errors import InputError
 from pipeline.files import folder_files
@@ -17,6 +17,7 @@ from pipeline.planning.code import Code, data_digests
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.thresholds import resolve_thresholds
 from pipeline.sources.locations import lengths_file, locate
+from pipeline.text import tokenizer_import
 from pipeline.text.prompts import read_prompts, read_turns
 
 _MODELLING = ("torch", "transformers")
@@ -40,7 +41,7 @@ class Keys:
         self._target = target
         self._model = model
         self._pins = pins
-        self._code = Code(pins.memo, WORK)
+        self._code = Code(pins.memo, ON_DEMAND)
         self._config = config = target.config
         self._options = target.options
         self._engine = engine(target.options.name)
@@ -227,8 +228,11 @@ class Keys:
         family = family_modules(self._model.config) if reads_model else []
         name = self._engine.name if calls else None
         hardware = machine.hardware(kernels).plain() if kernels else {}
+        code = self._code.digests(f"pipeline.stages.{stage}", *family, engine=name, calls=calls)
+        if tokenizer_import.__name__ in code:
+            code |= self._code.digests(f"{tokenizer_import.FAMILIES}.{self._model.config['model_type']}")
         key = {
-            "code": self._code.digests(f"pipeline.stages.{stage}", *family, engine=name, calls=calls),
+            "code": code,
             "libraries": machine.versions(*libraries),
             "hardware": {f"torch_{fact}": value for fact, value in hardware.items()},
         }

@@ -102,6 +102,11 @@ def _recipe(
                 f"Use {' or '.join(getattr(capabilities, field))}"
                 + (f"; or keep it with {others}." if others else "."),
             )
+    if head == "int4" and model.vocab % 2:
+        raise UnsupportedError(
+            f"quantize.head=int4 packs pairs of rows, and this model's head has {model.vocab}.",
+            "Use quantize.head=int8.",
+        )
     if asked.format == "none" and asked.exclude:
         raise ConfigError("quantize.exclude is set, but quantize=none quantizes nothing.", "Set quantize.exclude=[].")
     fixed_group = preset.scheme.group

@@ -26,7 +26,6 @@ _README = """\
 It builds an LLM inference engine, and checks it against the original model.
 
 ```sh
-pip install -r requirements.txt     # on another machine: the Enginesmith that this project was made for
 dvc repro                           # build and check what conf/config.yaml describes
 dvc exp run -S quantize=int4_awq    # try another setting
 enginesmith compare                 # rank what you have tried
@@ -36,6 +35,9 @@ enginesmith export ../deploy        # a folder to deploy
 
 `artifacts/report/index.html` is the report of the last build. Commit `dvc.lock` and `artifacts/` with each build
 that you keep: Git ignores the large files there, which DVC caches.
+
+`requirements.txt` names the release of Enginesmith that this project was made for. It is not on PyPI, so on another
+machine install that release's wheel, or its tag of the Git repository.
 """
 
 

@@ -1,9 +1,9 @@
-"""What an older project's files must become. It only adds to a file that the user may have edited."""
+"""What an older project's files must become. It removes nothing from a file that the user may have edited."""
 
 import hashlib
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +91,26 @@ def _use_packaged_presets(config: Any) -> None:
     config["version"] = FORMAT_VERSION
     if DEFAULTS.stem not in config["defaults"]:
         config["defaults"].insert(0, DEFAULTS.stem)
+    if not _kept_engine_presets_set(config.get("engine", {})):
+        _put_engine_before_self(config["defaults"])
     if "hydra" not in config:
         config.insert(list(config).index("version"), "hydra", _yaml().load("searchpath: []"))
     folders = config["hydra"].setdefault("searchpath", [])
     if SEARCH_PATH not in folders:
         folders.append(SEARCH_PATH)
+
+
+def _kept_engine_presets_set(keys: Collection[str]) -> bool:
+    """Whether a preset that the user edited replaces one of these settings of the config, as it must go on doing."""
+    kept = set((CONF / "engine").glob("*.yaml")).difference(_unedited_presets())
+    return any(key in keys for path in kept for key in _yaml().load(present_text(path)) or ())
+
+
+def _put_engine_before_self(defaults: Any) -> None:
+    """So that an option of the engine that is set in the config wins over the preset's, as in a new project."""
+    names = [next(iter(entry)) if isinstance(entry, dict) else entry for entry in defaults]
+    if {"engine", "_self_"} <= set(names) and names.index("engine") > names.index("_self_"):
+        defaults.insert(names.index("_self_"), defaults.pop(names.index("engine")))
 
 
 def _unedited_presets() -> list[Path]:

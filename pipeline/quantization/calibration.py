@@ -1,6 +1,6 @@
 """Runs ModelOpt on a loaded model, and writes its unified checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -70,13 +70,25 @@ def quantize_model(
             requantize_resmooth_fused_llm_layers(model)
         if recipe.method.clip:
             _clip(model, forward, recipe)
-    if recipe.scheme != FLOAT and not _body_schemes(model, recipe):
-        raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
+    if recipe.scheme != FLOAT:
+        _check_coverage(_body_schemes(model, recipe), description, excluded)
     return {
         name: torch.where(before != 0, after / before, 1.0)
         for (name, before), after in zip(norms.items(), _norm_weights(model, description).values(), strict=True)
         if not before.equal(after)
     }
+
+
+def _check_coverage(quantized: Collection[str], description: Model, excluded: Collection[str]) -> None:
+    """ModelOpt says nothing when it passes over a module."""
+    if not quantized:
+        raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
+    linears = {name for block in description.blocks for stack in block.linears.values() for name in stack.modules}
+    if skipped := sorted(linears.difference(quantized, excluded)):
+        raise ArtifactError(
+            f"ModelOpt left {len(skipped)} layer(s) unquantized, such as {skipped[0]}.",
+            "To accept that, name them in quantize.exclude. Or choose another format.",
+        )
 
 
 def _clip(model: Any, forward: Callable[[Any], None], recipe: Quantization) -> None:

@@ -12,10 +12,12 @@ import charset_normalizer
 from pipeline.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# Without its mark, UTF-16 cannot be told from short UTF-8 for certain. Read as UTF-8, it is full of these.
-_BYTE_HALVES = re.compile("[\x00-\x06]")
+# What UTF-16 turns into when it is read as UTF-8, or in the wrong byte order.
+_MISREAD = re.compile("[\x00-\x06].[\x00-\x06]|\u0a00", re.S)
 _FILE_MARKS = dict.fromkeys(map(ord, "\ufeff\x1a"))  # of a file's start and end, which joining files leaves inside
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+# Almost any bytes are valid in one of these, so they are offered only for a file with a zero byte, which UTF-8 lacks.
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 Message = dict[str, str]
 
 
@@ -29,10 +31,11 @@ def check_size(path: Path, limit_mb: int) -> None:
 
 
 def decode(data: bytes, where: str) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with its byte order mark. No legacy code page is guessed."""
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    """UTF-8, UTF-16 or UTF-32. No legacy code page is guessed."""
+    encodings = _ENCODINGS + _UNMARKED if 0 in data else _ENCODINGS
+    found = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     text = str(found.best()) if found else None
-    if text is None or _BYTE_HALVES.search(text):
+    if text is None or _MISREAD.search(text):
         raise InputError(f"{where}: this is not UTF-8 text, nor UTF-16 with a byte order mark.", "Save it as UTF-8.")
     return text
 
@@ -55,6 +58,7 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """(where, value) for each value of JSON Lines, even one spread over lines, or for each item of a JSON array."""
     decoder = json.JSONDecoder()
     blanks = re.compile(r"\s*")
+    whole_file = (len(text) - len(text.lstrip()), len(text.rstrip()))
     position = 0
     line = 1
     while (start := blanks.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -68,8 +72,8 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             ) from error
         except RecursionError as error:
             raise InputError(f"{path}, line {line}: the JSON is nested too deeply.", "Mend the line.") from error
-        alone = not text[:start].strip() and not text[position:].strip() if isinstance(value, list) else False
-        if alone and not all(isinstance(item, int) for item in value):
+        is_whole_file = (start, position) == whole_file
+        if is_whole_file and isinstance(value, list) and not all(isinstance(item, int) for item in value):
             yield from ((f"{path}, item {index}", item) for index, item in enumerate(value, 1))
         else:
             yield f"{path}, line {line}", value

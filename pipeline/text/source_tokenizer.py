@@ -7,7 +7,7 @@ from pipeline.files import read_json
 from pipeline.specs import TokenizerSettings
 from pipeline.text.templates import TEMPLATES
 from pipeline.text.tokenizer import TEMPLATE_DATE, Encoder, Message
-from pipeline.text.tokenizer_import import configured_tokenizer, end_ids, is_chatglm
+from pipeline.text.tokenizer_import import configured_tokenizer, end_ids, own_reader
 
 
 class SourceTokenizer:
@@ -36,8 +36,8 @@ class SourceTokenizer:
 
 
 def source_tokenizer(folder: Path, settings: TokenizerSettings) -> Encoder:
-    """transformers has no tokenizer for ChatGLM, so there our own reading of the source has to serve."""
-    return configured_tokenizer(folder, settings) if is_chatglm(folder) else SourceTokenizer(folder, settings)
+    """Where transformers cannot load the tokenizer, our own reading of the source has to serve."""
+    return configured_tokenizer(folder, settings) if own_reader(folder) else SourceTokenizer(folder, settings)
 
 
 def source_end_ids(folder: Path, tokenizer: Encoder, extra: Sequence[int]) -> set[int]:

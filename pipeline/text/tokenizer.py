@@ -61,8 +61,10 @@ class Tokenizer:
             return self
         prefix = "".join(self.backend.id_to_token(token) or "" for token in self.prefix)
         # SentencePiece puts a blank before a text, but some of its ports do not when a special token comes first.
-        if prefix and self.encode(f"{prefix}A", special_tokens=False) != self.encode("A"):
-            prefix += " " * (self.encode(f"{prefix} A", special_tokens=False) == self.encode("A"))
+        joined = self.encode(f"{prefix}A", special_tokens=False)
+        spaced = self.encode(f"{prefix} A", special_tokens=False)
+        if prefix and joined != spaced and spaced == self.encode("A"):
+            prefix += " "
         return Tokenizer(self.backend, self.special, prompt_template(given, prefix))
 
     def special_id(self, kind: str) -> int | None:

@@ -1,5 +1,6 @@
 """Turns a tokenizer, as its makers ship it, into our self-contained `Tokenizer`."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,12 @@ import tokenizers
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json
 from pipeline.specs import TokenizerSettings
-from pipeline.text.chatglm_import import chatglm_tokenizer
 from pipeline.text.sentencepiece_import import read_sentencepiece, start_with
 from pipeline.text.templates import TEMPLATES
 from pipeline.text.tokenizer import Tokenizer
+
+FAMILIES = "pipeline.text.families"
+_FAMILY_OF_CLASS = {"ChatGLMTokenizer": "chatglm"}
 
 
 def import_tokenizer(folder: Path, *, trust_remote_code: bool = False, vocab_file: Path | None = None) -> Tokenizer:
@@ -19,8 +22,8 @@ def import_tokenizer(folder: Path, *, trust_remote_code: bool = False, vocab_fil
     if not folder.is_dir():
         raise InputError(f"The tokenizer folder {folder} does not exist.", "Check the path.")
     settings = _optional_json(folder / "tokenizer_config.json")
-    if is_chatglm(folder):
-        return chatglm_tokenizer(folder, settings, vocab_file)
+    if reader := own_reader(folder):
+        return importlib.import_module(reader).read_tokenizer(folder, settings, vocab_file)
     if vocab_file:
         backend, special = read_sentencepiece(vocab_file)
         start_with(backend, [special["bos_token"]] if "bos_token" in special else [])
@@ -43,8 +46,10 @@ def import_tokenizer(folder: Path, *, trust_remote_code: bool = False, vocab_fil
     return Tokenizer(backend, special, template.get("default") if isinstance(template, dict) else template)
 
 
-def is_chatglm(folder: Path) -> bool:
-    return _optional_json(folder / "tokenizer_config.json").get("tokenizer_class") == "ChatGLMTokenizer"
+def own_reader(folder: Path) -> str | None:
+    """The module of ours that reads this tokenizer, if transformers cannot."""
+    family = _FAMILY_OF_CLASS.get(_optional_json(folder / "tokenizer_config.json").get("tokenizer_class", ""))
+    return f"{FAMILIES}.{family}" if family else None
 
 
 def configured_tokenizer(folder: Path, settings: TokenizerSettings) -> Tokenizer:

@@ -233,6 +233,20 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
     assert "intermediate" not in project.run("git", "status", "--porcelain").output
 
 
+def test_after_an_upgrade_an_option_of_the_engine_can_be_set_in_the_config(old_project, typed):
+    typed("enginesmith upgrade")
+    old_project.configure({"engine.kv_cache_precision": "u8"})
+    assert compose_params(Path("conf"), [])[0]["engine"]["kv_cache_precision"] == "u8"
+
+
+def test_after_an_upgrade_an_edited_engine_preset_still_wins_over_the_config(old_project, typed):
+    old_project.write(
+        "conf/engine/openvino.yaml", old_project.read("conf/engine/openvino.yaml") + "max_batch_size: 7\n"
+    )
+    typed("enginesmith upgrade")
+    assert compose_params(Path("conf"), [])[0]["engine"]["max_batch_size"] == 7
+
+
 def test_without_an_upgrade_the_new_steps_leave_nothing_behind_and_keys_stay_apart(old_project):
     assert not (old_project.root / "artifacts/intermediate").exists()
     old_project.configure({"evaluate.size": 3})

@@ -25,6 +25,7 @@ from pipeline.models.family import describe
 from pipeline.models.loading import attach_adapters, load_model
 from pipeline.models.lora import read_adapter
 from pipeline.quantization.calibration import quantize_model
+from pipeline.quantization.recipes import modelopt_config
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Prompt, Sampling
 from pipeline.text.tokenizer import Tokenizer
@@ -70,6 +71,15 @@ def test_nvfp4_weights_equal_modelopts_own_decoding(zoo):
     )
     torch.testing.assert_close(ours, theirs)
     assert 1e-3 < kl(zoo.original(zoo.model()).score(TEXT), logits(simulate(checkpoint))) < 0.3
+
+
+def test_a_layer_that_modelopt_passes_over_is_an_error(zoo, monkeypatch):
+    def sparing(recipe, disabled):
+        return modelopt_config(recipe, [*disabled, "model.layers.1.mlp.down_proj"])
+
+    monkeypatch.setattr("pipeline.quantization.calibration.modelopt_config", sparing)
+    with pytest.raises(ArtifactError, match=r"left 1 layer\(s\) unquantized, such as model.layers.1.mlp.down_proj"):
+        quantize_model(load_model(zoo.model(), "float32", "cpu"), description(zoo.model()), recipe_for("int8"), [])
 
 
 def test_the_checkpoint_lists_the_scheme_of_each_quantized_module(zoo):

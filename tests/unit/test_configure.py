@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,10 @@ import yaml
 
 from pipeline import machine
 from pipeline.console import log
-from pipeline.engines.base import WORK
-from pipeline.engines.registry import parse_options
+from pipeline.engines.base import ON_DEMAND
+from pipeline.engines.registry import ENGINES, parse_options
 from pipeline.errors import EnginesmithError
-from pipeline.graph import dvc_yaml
+from pipeline.graph import STAGES, dvc_yaml
 from pipeline.planning.code import Code
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.planning.presets import DEFAULTS, GROUPS, PACKAGED
@@ -171,12 +172,40 @@ def test_local_weights_count_by_content_and_are_not_read_again(here, monkeypatch
 
 
 def test_a_stage_is_keyed_on_the_code_that_it_imports_and_no_more(tmp_path):
-    code = Code(tmp_path, WORK)
+    code = Code(tmp_path, ON_DEMAND)
     golden = code.digests("pipeline.stages.golden", engine="openvino", calls=["open"])
     assert {"pipeline.runtime.decoding", "pipeline.engines.openvino.runner"} <= set(golden)
     assert not [name for name in golden if any(word in name for word in ("graph", "quantization", "aoti", "planning"))]
     assert "pipeline.quantization.calibration" in code.digests("pipeline.stages.calibrate")  # imported in a function
     assert "pipeline.engines.tensorrt_llm.worker" in code.digests(engine="tensorrt_llm", calls=["open"])  # a script
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_limit_a_refusal_or_a_new_engine_is_in_no_key_of_a_build(tmp_path, name):
+    modules = Code(tmp_path, ON_DEMAND).digests(
+        "pipeline.stages.build", engine=name, calls=["calibrate", "build", "open"]
+    )
+    assert f"pipeline.engines.{name}.build" in modules
+    assert not [module for module in modules if module.endswith((".tolerances", ".refusals", ".registry"))]
+
+
+def test_a_familys_own_tokenizer_is_in_the_keys_of_that_family_alone(here, zoo):
+    reader = "pipeline.text.families.chatglm"
+    assert reader not in here.json("artifacts/specs/tokenize.json")["code"]
+    here.experiment(f"model.source={zoo.model('chatglm')}")
+    assert reader in here.json("artifacts/specs/tokenize.json")["code"]
+
+
+def test_the_import_rules_name_every_stage_and_engine():
+    rules = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    named = {module for rule in rules for module in rule.get("modules", ())}
+    assert named == {f"pipeline.stages.{name}" for name in STAGES} | {f"pipeline.engines.{name}" for name in ENGINES}
+
+
+def test_a_four_bit_head_of_an_odd_vocabulary_is_refused(here):
+    here.write("models/tiny/config.json", json.dumps(here.json("models/tiny/config.json") | {"vocab_size": 385}))
+    here.configure({"quantize.head": "int4"})
+    assert "quantize.head=int8" in here.refusal()
 
 
 def test_overrides_outlast_other_edits_and_end_with_an_edit_of_their_own(here, caplog):

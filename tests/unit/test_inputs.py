@@ -19,6 +19,7 @@ from pipeline.settings import CorpusSettings
 from pipeline.sources.repository import local_files
 from pipeline.text.corpus import file_documents
 from pipeline.text.prompts import read_prompts, read_turns
+from pipeline.text.reading import read_text
 from pipeline.text.token_files import read_token_rows
 from pipeline.text.tokenizer_import import import_tokenizer
 from pipeline.text.tokenizing import pack_windows
@@ -102,10 +103,17 @@ def test_an_ambiguous_file_is_named_with_line_and_cause(save, suffix, lines, mes
         read_prompts(save(lines, suffix))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("line", ["Где находится Байкал?", "Привет", "Hello"])
-def test_utf_16_without_its_mark_is_never_read_as_other_text(tmp_path, line, encoding):
-    (tmp_path / "prompts.txt").write_bytes(line.encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize(
+    "text", ["Где находится Байкал?", "Привет\n", "Name a river.\r\n", "你好世界\n", "1,2,3\n4,5,6"]
+)
+def test_utf_16_and_32_open_without_their_mark(tmp_path, text, encoding):
+    (tmp_path / "prompts.txt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "prompts.txt", 1) == text.replace("\r", "")
+
+
+def test_utf_16_that_is_valid_utf_8_too_is_refused(tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("Привет".encode("utf-16-le"))
     with pytest.raises(InputError, match="byte order mark"):
         read_prompts(tmp_path / "prompts.txt")
 

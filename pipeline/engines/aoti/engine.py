@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipeline import machine
-from pipeline.engines.aoti.tolerances import default_engine_kl
 from pipeline.engines.base import Capabilities, Engine, Missing, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import UnsupportedError
@@ -133,6 +132,8 @@ class Aoti(Engine[Options]):
         return ["16bit"] if options.get("dtype") == "auto" and platform.get("device") == "cuda" else []
 
     def max_engine_kl(self, target: Target[Options]) -> float:
+        from pipeline.engines.aoti.tolerances import default_engine_kl
+
         return default_engine_kl(target)
 
     def build(self, job: "BuildJob[Options]") -> dict[str, Any]:

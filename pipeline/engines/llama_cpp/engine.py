@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.engines.base import Capabilities, Engine, OwnFormat, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
-from pipeline.engines.llama_cpp.tolerances import GGUF_LOSSES, default_engine_kl
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements
@@ -103,6 +102,8 @@ class LlamaCpp(Engine[Options]):
         return options.gguf_type is None
 
     def own_format(self, options: Mapping[str, Any]) -> OwnFormat | None:
+        from pipeline.engines.llama_cpp.tolerances import GGUF_LOSSES
+
         name = options.get("gguf_type")
         return OwnFormat(name, *GGUF_LOSSES[name]) if name else None
 
@@ -111,6 +112,8 @@ class LlamaCpp(Engine[Options]):
         return ["no_flash"] if options.get("flash_attention") is False and options.get("dtype") != "float32" else []
 
     def max_engine_kl(self, target: Target[Options]) -> float:
+        from pipeline.engines.llama_cpp.tolerances import default_engine_kl
+
         return default_engine_kl(target)
 
     def build(self, job: "BuildJob[Options]") -> dict[str, Any]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.engines.base import Capabilities, Engine, Target
-from pipeline.engines.openvino.tolerances import default_engine_kl
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
 from pipeline.formats import FLOAT, INT4, INT8
@@ -96,6 +95,8 @@ class OpenVino(Engine[Options]):
         return tags
 
     def max_engine_kl(self, target: Target[Options]) -> float:
+        from pipeline.engines.openvino.tolerances import default_engine_kl
+
         return default_engine_kl(target)
 
     def build(self, job: "BuildJob[Options]") -> dict[str, Any]:

@@ -12,7 +12,6 @@ from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, resolve_comma
 from pipeline.engines.tensorrt_llm.families import FAMILIES, ON_BOTH_BACKENDS
 from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, backends_of, find_install
 from pipeline.engines.tensorrt_llm.options import LAYOUT, Options
-from pipeline.engines.tensorrt_llm.refusals import check_target
 from pipeline.formats import CheckpointRequirements
 from pipeline.machine import Hardware
 
@@ -101,6 +100,8 @@ class TensorRtLlm(Engine[Options]):
         return missing
 
     def check(self, target: Target[Options]) -> None:
+        from pipeline.engines.tensorrt_llm.refusals import check_target
+
         check_target(target, backend_of(target.options), find_install(target.options))
 
     def requirements(self, target: Target[Options]) -> CheckpointRequirements:

@@ -57,10 +57,13 @@ def check_pass_through(options: Options) -> None:
     for name, value in options.build_flags.items():
         _require_known("build_flags", name, BUILD_FLAGS, options)
         takes = BUILD_FLAGS[name]
-        if value not in takes if isinstance(takes, tuple) else type(value) is not takes:
-            wanted = (
-                " or ".join(takes) if isinstance(takes, tuple) else "true or false" if takes is bool else "a number"
-            )
+        if isinstance(takes, tuple):
+            valid = value in takes
+            wanted = " or ".join(takes)
+        else:
+            valid = type(value) is takes
+            wanted = "true or false" if takes is bool else "a number"
+        if not valid:
             raise ConfigError(f"engine.build_flags.{name} is {value!r}.", f"It should be {wanted}.")
     if "nccl_plugin" in options.build_flags:
         log.warning("engine.build_flags.nccl_plugin has no effect: trtllm-build overwrites it. Leave it out.")

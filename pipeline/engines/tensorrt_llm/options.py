@@ -1,4 +1,4 @@
-"""The `engine` settings of TensorRT-LLM. Their defaults and meanings are in `conf/engine/tensorrt_llm.yaml`."""
+"""The `engine` settings of TensorRT-LLM. They are explained in `pipeline/conf/engine/tensorrt_llm.yaml`."""
 
 from typing import Annotated, Any, Literal
 

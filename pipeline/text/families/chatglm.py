@@ -15,7 +15,7 @@ _CHATGLM_SPECIAL = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
 _CHATGLM_ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 
 
-def chatglm_tokenizer(folder: Path, settings: dict[str, Any], vocab_file: Path | None) -> Tokenizer:
+def read_tokenizer(folder: Path, settings: dict[str, Any], vocab_file: Path | None) -> Tokenizer:
     if (folder / "ice_text.model").exists():
         return _chatglm1(folder, settings)
     backend, special = read_sentencepiece(vocab_file or folder / "tokenizer.model")
