@@ -21,6 +21,10 @@ class UnsupportedError(EnginesmithError):
     """A valid request that this model, engine or machine cannot serve."""
 
 
+class NoLogitsError(UnsupportedError):
+    """The engine was built not to give logits. It is the one refusal for which the gate leaves a check out."""
+
+
 class InputError(EnginesmithError):
     """A file, prompt or hub repository that the user named cannot be used."""
 

@@ -11,3 +11,5 @@ from pipeline.checkpoints.reader import Checkpoint
 class Requantized:
     weights: Checkpoint  # expanded to floats
     allowances: Mapping[str, Allowance]  # by module: the error that its type in the file allows
+    asked_type: str
+    file_type: str  # as the file itself has it

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.evaluation.findings import Result, faults, worst
-from pipeline.evaluation.generation import Bench
+from pipeline.evaluation.generation import LONG_PROMPTS, Bench
 from pipeline.goldens.choices import chosen, ending_fault, log_probs
 from pipeline.results import NotRun
 from pipeline.runtime.runner import BASE, Completion, Prompt, Sampling
@@ -23,6 +23,8 @@ def check_beams(bench: Bench) -> Iterator[Result]:
     search = _BeamAudit(bench)
     search.step_by_step(bench.prompt(12, 5))
     search.with_early_ends(bench.prompt(12, 5))
+    search.with_a_bad_word(bench.prompt(12, 5))
+    search.after_a_long_prompt()
     search.at_full_size(BASE)
     if runner.adapters and runner.adapter_beams:
         search.at_full_size(runner.adapters - 1)
@@ -61,6 +63,15 @@ class _BeamAudit:
             self._note("a finished beam that the search lost", lost, steps)
             # A strong penalty turns the order round.
             self._run(prompt, replace(sampling, length_penalty=8.0))
+
+    def with_a_bad_word(self, prompt: Prompt) -> None:
+        best = int(self.bench.forced(prompt, [0]).argmax())
+        sampling = self.bench.sampling(max_new_tokens=1, num_beams=self.width, bad_words=((best,),))
+        if [best] in self.bench.answer(prompt, sampling).beams:
+            self.wrong.append("a beam has a bad word")
+
+    def after_a_long_prompt(self) -> None:
+        self._run(self.bench.prompt(LONG_PROMPTS[0]), self.bench.sampling(num_beams=2))
 
     def at_full_size(self, adapter: int) -> None:
         """As many rows and beams as the engine takes. Its first and last prompts are recomputed."""

@@ -27,11 +27,13 @@ TEXT = (
 )
 _STEPS = 8
 _LENGTHS = (40, 3, 17, 1, 26, 9)  # of the rows of a batch; the longest is first, so that the others outlive it
-_LONG_PROMPT = 252  # its answer crosses 256 positions, where caches grow and kernels change their tiles
+# Their sum, and the first one's answer, cross 256 positions, where prefills split, caches grow and tiles change.
+LONG_PROMPTS = (253, 20)
 # Each setting is extreme, so that a decoder that ignores or inverts it picks tokens far from the allowed ones.
 _SETTINGS = {
     "top_k": {"top_k": 3, "temperature": 1000.0},
     "top_p": {"top_k": 0, "top_p": 1e-6, "temperature": 5.0},
+    "top_p within top_k": {"top_k": 40, "top_p": 0.11, "temperature": 1000.0},
     "a repetition penalty above 1": {"repetition_penalty": 3.0},
     "a repetition penalty below 1": {"repetition_penalty": 0.6},
 }
@@ -123,7 +125,7 @@ def check_decoding(bench: Bench) -> Iterator[Result]:
     sampling = bench.sampling(keep_logits=True)
     drifts = {}
     wrong = []
-    for prompt in (bench.prompt(_LONG_PROMPT), *(bench.prompt(12, 0, uid) for uid in range(bench.runner.adapters))):
+    for prompt in (bench.prompt(12, 0, uid) for uid in range(BASE, bench.runner.adapters)):
         completion = bench.answer(prompt, sampling)
         drifts[f"decoding against prefill, after {_named(prompt)}"] = bench.drift(prompt, completion)
         wrong += _greedy_faults(completion)
@@ -132,13 +134,13 @@ def check_decoding(bench: Bench) -> Iterator[Result]:
 
 
 def check_batches(bench: Bench) -> Iterator[Result]:
-    """A full batch of unequal prompts and one more, whose first row stops early. Then one that mixes the adapters."""
+    """A full batch of unequal prompts and one more, whose first row stops early. Then long rows, and mixed adapters."""
     runner = bench.runner
     lengths = islice(cycle(_LENGTHS), runner.limits.max_batch_size + 1)
     prompts = [bench.prompt(length, 13 * row) for row, length in enumerate(lengths)]
     opening = bench.answer(prompts[0], bench.sampling(max_new_tokens=min(2, bench.steps))).beams[0]
-    sampling = bench.sampling(keep_logits=True, stop_words=(tuple(opening),))
-    requests = [prompts]
+    sampling = bench.sampling(keep_logits=True, stop_words=(tuple(prompts[0].ids[-3:]), tuple(opening)))
+    requests = [prompts, [bench.prompt(length, 7 * row) for row, length in enumerate(LONG_PROMPTS)]]
     if runner.adapters:
         uids = cycle([*range(runner.adapters), BASE])
         requests.append([replace(prompt, adapter=next(uids)) for prompt in prompts])
@@ -163,14 +165,16 @@ def check_endings(bench: Bench) -> Iterator[Result]:
     for end_ids in ((said, unsaid), (unsaid, said), (prompt.ids[-1], prompt.ids[0])):
         with bench.ending_at(*end_ids):
             wrong.append(ending_fault(bench.answer(prompt, stopping).beams[0], stopping, end_ids))
-    streamed: list[list[int]] = []
+    streamed: dict[int, list[list[int]]] = {0: [], 1: []}
     sampling = replace(stopping, ignore_end=True)
     with bench.ending_at(free[0]):
-        (completion,) = bench.runner.generate([prompt], sampling, lambda _, tokens: streamed.append(list(tokens)))
-    answer = completion.beams[0]
-    wrong.append(ending_fault(answer, sampling, ()))
-    if streamed[-1:] != [answer] or any(tokens != answer[: len(tokens)] for tokens in streamed):
-        wrong.append("the tokens that are streamed are not those of the answer")
+        prompts = [prompt, bench.prompt(5, 30)]
+        completions = bench.runner.generate(prompts, sampling, lambda row, tokens: streamed[row].append(list(tokens)))
+    for completion, parts in zip(completions, streamed.values(), strict=True):
+        answer = completion.beams[0]
+        wrong.append(ending_fault(answer, sampling, ()))
+        if parts[-1:] != [answer] or any(part != answer[: len(part)] for part in parts):
+            wrong.append("the tokens that are streamed are not those of the answer")
     yield faults("generation.endings", list(filter(None, wrong)), "answers end at end tokens and at their limit")
 
 
@@ -197,6 +201,8 @@ def check_sampling(bench: Bench) -> Iterator[Result]:
         wrong.append("one seed gives two different answers")
     if one == other:
         wrong.append("two seeds give the same answer at a high temperature")
+    if bench.answer(prompt, replace(hot, top_k=0, top_p=0.9)).beams[0] == greedy[: hot.max_new_tokens]:
+        wrong.append("top_p gives the greedy answer at a high temperature")
     yield faults("generation.seeds", wrong, "sampling follows its seed")
 
 

@@ -17,13 +17,14 @@ from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.requantized import Requantized
 from pipeline.checkpoints.simulation import attach_simulated_adapters, simulate
 from pipeline.console import working
-from pipeline.errors import EnginesmithError, UnsupportedError
+from pipeline.errors import EnginesmithError, NoLogitsError
 from pipeline.evaluation import generation, stretches, weights
 from pipeline.evaluation.answers import check_answers
 from pipeline.evaluation.beams import check_beams
 from pipeline.evaluation.effects import check_effect
 from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
 from pipeline.evaluation.findings import Result, faults
+from pipeline.evaluation.merging import check_merges
 from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
 from pipeline.evaluation.sensitivity import layer_losses
@@ -51,7 +52,8 @@ class Fidelity:
     """What the engine is compared with."""
 
     reference: Path
-    load_original: Callable[[str, str], Any]  # by type and device, with the merged adapters in it
+    load_original: Callable[[str, str, Sequence[Path]], Any]  # by type, device and the adapters to merge into it
+    merged_adapters: Sequence[Path] = ()
     checkpoint: Checkpoint | None  # None: it cannot be read
     requantized: Requantized | None = None  # for an engine that rounds for itself
     adapters: Sequence[Path] = ()  # for run time
@@ -104,10 +106,10 @@ def measure_quality(
 
 
 def _guarded(name: str, check: Callable[[], Iterable[Result]]) -> Iterator[Result]:
-    """An engine that breaks on a valid request has failed that check, and the other checks are still of use."""
+    """An engine that breaks on a valid request, or refuses it, has failed that check. The others are still of use."""
     try:
         yield from check()
-    except UnsupportedError as error:
+    except NoLogitsError as error:
         yield NotRun(name=name, reason=error.problem)
     except (MemoryError, OSError):
         raise
@@ -133,6 +135,12 @@ class _Comparison:
         given = self.given
         checkpoint = given.checkpoint
         given.scratch.mkdir(parents=True, exist_ok=True)
+        if given.merged_adapters:
+            with working("Checking the merged adapters"):
+                load = partial(given.load_original, given.dtype, given.device)
+                ids = self.windows[0].tolist()
+                self.measured.results.append(check_merges(load, given.merged_adapters, ids, given.dtype))
+            gc.collect()
         if checkpoint is None:
             self.measured.results += [NotRun(name=name, reason=_OWN_LAYOUT) for name in ("weights", "engine")]
         else:
@@ -149,20 +157,22 @@ class _Comparison:
         rounds_activations = checkpoint and checkpoint.info.recipe.rounds_activations
         if self.far and (rounds_activations or not self.simulated):
             with working(f"Reading {len(self.far)} tokens with the original model"):
-                original = attach_adapters(given.load_original(given.dtype, given.device), given.adapters)
+                original = given.load_original(given.dtype, given.device, given.merged_adapters)
+                original = attach_adapters(original, given.adapters)
                 self._record_far(OriginalRunner(original, ()), "original")
                 del original
             gc.collect()
 
     def _check_weights(self, checkpoint: Checkpoint) -> bool:
         """Returns whether its config is the original's."""
-        original = self.given.load_original("auto", "cpu")
+        original = self.given.load_original("auto", "cpu", self.given.merged_adapters)
         config = weights.check_config(checkpoint, original)
         self.measured.results.append(config)
         self.measured.results.append(weights.check_checkpoint(checkpoint, original))
         if self.given.requantized:
             own = self.given.requantized
             self.measured.results.append(weights.check_requantized(own.weights, checkpoint, own.allowances))
+            self.measured.results.append(weights.check_own_type(own))
         return not config.value
 
     def _record_simulation(self, checkpoint: Checkpoint) -> None:
@@ -221,8 +231,8 @@ class _Comparison:
 
     def _score_far(self, runner: Runner, heads: dict[str, Head]) -> Iterator[Result]:
         ids = self.far[: runner.longest_text]
-        reach = max(len(ids), self.windows.shape[1])
-        self.measured.note(positions=Positions(checked=reach, built=runner.limits.max_seq_len - 1))
+        positions = Positions(checked=self.windows.shape[1], built=runner.limits.max_seq_len - 1)
+        self.measured.note(positions=positions)
         if len(ids) < 2:
             return
         for uid in self.uids:
@@ -231,6 +241,7 @@ class _Comparison:
             yield from stretches.check_far(runner, Prompt(ids, uid), states, heads, label)
         states = np.load(self._far_file(self.far_models[0], BASE), mmap_mode="r")
         yield from stretches.check_longest_prompt(runner, ids, states, heads.get("simulated"))
+        self.measured.note(positions=replace(positions, checked=max(len(ids), positions.checked)))
 
 
 def _golden_texts(goldens: list[Batch]) -> list[Prompt]:

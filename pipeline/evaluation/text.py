@@ -88,8 +88,16 @@ def check_embedded(embedded: EmbeddedText, source: Encoder, end_ids: Sequence[in
         wrong.append("the tokenizer in the engine's file splits plain English otherwise than the source's")
     if (embedded.chat_template or None) != (source.chat_template or None):
         wrong.append("the chat template in the engine's file is not the source's")
-    if not any(map(embedded.ends_answers, end_ids)):
-        wrong.append("the engine's file names none of the source's end tokens")
+    # A file has room for one token before a prompt.
+    if len(source.encode("")) <= 1 and embedded.empty_prompt != source.encode(""):
+        wrong.append("the tokenizer in the engine's file starts a prompt otherwise than the source's")
+    special = (token for token in end_ids if not source.decode([token]))
+    for token in special:
+        text = source.decode([token], special_tokens=True)
+        if embedded.encode and text and token not in embedded.encode(text):
+            wrong.append(f"the tokenizer in the engine's file splits the special token {text!r}")
+    if sum(map(embedded.ends_answers, end_ids)) < min(len(end_ids), embedded.most_end_ids):
+        wrong.append("the engine's file lacks an end token of the source")
     return faults("text.embedded", wrong, "the tokenizer and the template in the engine's file are the source's")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.console import track
 from pipeline.results import Rates
-from pipeline.runtime.runner import Prompt, Runner, Sampling
+from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
 from pipeline.settings import BenchmarkSettings
 
 # Above this, the middle half of the rounds' ratios, over their median, leaves the first digit of a ratio in doubt.
@@ -30,7 +30,8 @@ class Timer:
         self._runner = runner
         self._settings = settings
         ids = np.random.default_rng(0).integers(runner.vocab_size, size=(settings.batch_size, settings.prompt_tokens))
-        self._prompts = [Prompt(row) for row in ids.tolist()]
+        adapter = 0 if runner.adapters else BASE  # what users get
+        self._prompts = [Prompt(row, adapter) for row in ids.tolist()]
         self._sampling = Sampling(max_new_tokens=settings.new_tokens, ignore_end=True)
         self.first_seconds: list[float] = []
         self.decode_rates: list[float] = []

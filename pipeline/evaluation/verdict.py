@@ -32,7 +32,10 @@ def judge(
 
 
 def finding_limit(finding: Finding, limits: Thresholds) -> float:
-    """Multiples of the limits on the two mean KLs."""
+    """Multiples of the limits on the two mean KLs: the worst of many short stretches lies well above their mean.
+
+    They rest on `benchmarks/tolerances.py`. docs/benchmarks.md has the share of each that sound builds use.
+    """
     return {
         "faults": 0.0,
         "share": 1.0,

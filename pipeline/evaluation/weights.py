@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.checkpoints.allowances import FLOAT, Allowance, allowance, excess
 from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.checkpoints.reader import Checkpoint
+from pipeline.checkpoints.requantized import Requantized
 from pipeline.console import track
 from pipeline.errors import ArtifactError
 from pipeline.evaluation.findings import Result, faults, worst
@@ -58,6 +59,12 @@ def check_requantized(engine: Checkpoint, checkpoint: Checkpoint, allowances: Ma
         share = excess(engine.module(name).dequantize(), checkpoint.module(name).dequantize(), allowed)
         shares[f"{name} in the engine's file, for {allowed.name}"] = share
     return worst("weights.engine", "share", shares)
+
+
+def check_own_type(own: Requantized) -> Finding:
+    """The allowances follow the types in the file, so they would pass a sound file of another type."""
+    wrong = [] if own.file_type == own.asked_type else [f"the engine's file is {own.file_type}, not {own.asked_type}"]
+    return faults("weights.type", wrong, f"the engine's file is {own.asked_type}")
 
 
 def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float]]:

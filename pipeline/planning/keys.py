@@ -1,7 +1,7 @@
 """The spec of each stage. A spec holds all that can change the stage's output, and no more."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,8 @@ from pipeline.text.prompts import read_prompts, read_turns
 
 _MODELLING = ("torch", "transformers")
 _TOKENIZING = ("transformers", "tokenizers")
+# Off is the default of these two, so only an override tells that the project had them on.
+_SWITCHING_OFF = ("gate.min_speedup=null", "gate.require_approved=false")
 # These choose the threads or the kernels of an engine or of torch.
 _SPEED_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -36,8 +38,17 @@ _SPEED_VARIABLES = (
 class Keys:
     """It has a method for each cached stage, by that stage's name."""
 
-    def __init__(self, name: str, target: Target[Any], model: Pinned, adapters: list[Pinned], pins: Pins) -> None:
+    def __init__(
+        self,
+        name: str,
+        target: Target[Any],
+        model: Pinned,
+        adapters: list[Pinned],
+        pins: Pins,
+        overrides: Sequence[str],
+    ) -> None:
         self._name = name
+        self._overrides = overrides
         self._target = target
         self._model = model
         self._pins = pins
@@ -202,6 +213,8 @@ class Keys:
         # Only to replay approved goldens does this stage run the engine.
         key = self._key("report", (), calls=("open",) if approved else ())
         key["code"] |= data_digests("reporting/templates")
+        warnings = [] if approved else list(stray_goldens(folder, *build))
+        warnings += [f"An override switches a limit off: {one}" for one in self._overrides if one in _SWITCHING_OFF]
         return specs.ReportSpec(
             **key,
             threads=self._threads,
@@ -209,7 +222,7 @@ class Keys:
             thresholds=resolve_thresholds(self._target),
             approved_folder=folder,
             approved_files=approved,
-            warnings=() if approved else tuple(stray_goldens(folder, *build)),
+            warnings=tuple(warnings),
         )
 
     def _original(self, dtype: str, device: str) -> specs.Original:

@@ -1,7 +1,7 @@
 """From the settings to what will be built, and the spec of each stage."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,9 @@ class Plan:
         return specs
 
 
-def make_plan(params: dict[str, Any], conf: Path, pins: Pins, *, check_machine: bool = True) -> Plan:
+def make_plan(
+    params: dict[str, Any], conf: Path, pins: Pins, *, overrides: Sequence[str] = (), check_machine: bool = True
+) -> Plan:
     """Raises an EnginesmithError for anything that cannot be built. Reads no weights, except to hash local ones."""
     config = Config.parse(with_defaults(params))
     options = parse_options(config.engine)
@@ -64,7 +66,7 @@ def make_plan(params: dict[str, Any], conf: Path, pins: Pins, *, check_machine: 
     if outside := [token for token in config.model.end_tokens if token >= target.model.vocab]:
         raise ConfigError(f"model.end_tokens has {outside[0]}, outside the vocabulary of {target.model.vocab}.")
     name = _name(config, conf)
-    return Plan(name, target, Keys(name, target, model, adapters, pins).all())
+    return Plan(name, target, Keys(name, target, model, adapters, pins, overrides).all())
 
 
 def _check_settings(config: Config) -> None:

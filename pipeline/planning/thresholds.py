@@ -8,6 +8,7 @@ from pipeline.errors import ConfigError
 from pipeline.formats import PRESETS
 from pipeline.specs import Thresholds
 
+# As in `Preset`. On SmolLM2-135M an FP8 cache costs a KL of 0.006, and bfloat16 arithmetic 0.0007.
 _FP8_CACHE = (0.02, 0.92)
 _16_BIT_REFERENCE = (0.01, 0.93)
 
@@ -28,6 +29,7 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
     exact_reference = target.config.reference.dtype == "float32"
     if not exact_reference:
         costs.append(_16_BIT_REFERENCE)
+        engine_kl += _16_BIT_REFERENCE[0]  # the simulation runs in that type too
     _refuse_unchecked(target)
     total_kl = round(sum(kl for kl, _ in costs), 6)
     return Thresholds(

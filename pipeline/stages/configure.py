@@ -40,7 +40,7 @@ def run() -> None:
         finish_replacing(folder)
     try:
         refuse_settings_in_outputs(settled.params, DISPOSABLE)
-        plan = make_plan(settled.params, CONF, pins)
+        plan = make_plan(settled.params, CONF, pins, overrides=settled.overrides)
     except ConfigError as error:
         raise _with_places(error, settled.params) from error
     declared = declared_stages(PIPELINE)

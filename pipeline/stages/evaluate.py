@@ -1,7 +1,8 @@
 """Measures the build: its text, its weights, its fidelity to the original and its generation."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from pipeline import workspace
@@ -48,15 +49,16 @@ def run(spec: EvaluateSpec) -> None:
 
 
 def _fidelity(original: Original, far_length: int | None, manifest: Manifest) -> Fidelity:
-    def load_original(dtype: str, device: str) -> Any:
+    def load_original(dtype: str, device: str, merged: Sequence[Path]) -> Any:
         model = load_model(MODEL, dtype, device, trust_remote_code=original.trust_remote_code)
-        return merge_adapters(model, workspace.adapter_folders("merged"))
+        return merge_adapters(model, merged)
 
     declared = engine(manifest.engine)
     longest = max(manifest.limits.max_input_len, manifest.limits.max_seq_len - 1)
     return Fidelity(
         reference=REFERENCE,
         load_original=load_original,
+        merged_adapters=workspace.adapter_folders("merged"),
         checkpoint=Checkpoint(CHECKPOINT) if CheckpointInfo.read(CHECKPOINT).layout == UNIFIED else None,
         requantized=declared.requantized(CHECKPOINT, ENGINE) if declared.own_format(manifest.options) else None,
         adapters=workspace.adapter_folders("runtime"),

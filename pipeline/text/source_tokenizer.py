@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pipeline.files import read_json
 from pipeline.specs import TokenizerSettings
-from pipeline.text.templates import TEMPLATES
+from pipeline.text.templates import TEMPLATES, prompt_template
 from pipeline.text.tokenizer import TEMPLATE_DATE, Encoder, Message
 from pipeline.text.tokenizer_import import configured_tokenizer, end_ids, own_reader
 
@@ -16,7 +16,7 @@ class SourceTokenizer:
 
         self.loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         if settings.prompt_template:
-            self.loaded.chat_template = configured_tokenizer(folder, settings).chat_template
+            self.loaded.chat_template = prompt_template(settings.prompt_template, self._prefix())
         template = self.loaded.chat_template
         self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
 
@@ -33,6 +33,13 @@ class SourceTokenizer:
 
     def vocabulary(self) -> dict[str, int]:
         return self.loaded.get_vocab()
+
+    def _prefix(self) -> str:
+        """The text that gives the special tokens with which any input starts."""
+        whole = self.encode("A")
+        start = whole[: whole.index(self.encode("A", special_tokens=False)[0])]
+        text = "".join(self.loaded.convert_ids_to_tokens(start))
+        return next((one for one in (text, f"{text} ") if self.encode(f"{one}A", special_tokens=False) == whole), text)
 
 
 def source_tokenizer(folder: Path, settings: TokenizerSettings) -> Encoder:

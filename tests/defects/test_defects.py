@@ -26,6 +26,7 @@ BUILDS = {
     "openvino": ("openvino", "int4", WITH_ADAPTER),
     "llama_cpp": ("llama_cpp", "int8", WITH_ADAPTER),
     "gguf_type": ("llama_cpp", "none", {"engine.gguf_type": "Q4_0"}),
+    "merged": ("openvino", "int4", WITH_ADAPTER | {"lora.mode": "merged", "model.prompt_template": "vicuna"}),
     "aoti": ("aoti", "int8", {}),
     "tensorrt_llm": ("tensorrt_llm", "fp8", WITH_ADAPTER | {"engine.backend": "pytorch"}),
 }

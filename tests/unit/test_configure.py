@@ -351,3 +351,16 @@ def test_evaluating_on_the_calibration_text_gets_a_warning(here, caplog):
     here.configure({"evaluate.source": SMALL["quantize.calib.source"]})
     here.run_configure()
     assert "look too good" in caplog.text
+
+
+def test_the_verdict_is_told_of_a_limit_that_an_override_switched_off(here):
+    here.configure({"gate.min_speedup": 2, "gate.require_approved": True})
+    here.run_configure()
+    here.experiment("gate.min_speedup=null", "gate.require_approved=false")
+    named = [warning.partition(": ")[2] for warning in here.json("artifacts/specs/report.json")["warnings"]]
+    assert sorted(named) == ["gate.min_speedup=null", "gate.require_approved=false"]
+
+
+def test_a_16_bit_simulation_is_allowed_its_own_rounding(here):
+    here.experiment("engine.dtype=float32", "reference.dtype=bfloat16")
+    assert here.json("artifacts/specs/report.json")["thresholds"]["max_engine_kl"] == pytest.approx(0.0101)

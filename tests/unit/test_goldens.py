@@ -86,7 +86,7 @@ def measured(zoo, folder, model, recipe):
         batches = make_goldens(runner, tokenizer, ENTRIES, SETTINGS, folder / "golden")
     fidelity = Fidelity(
         reference=folder / "reference",
-        load_original=lambda dtype, device: load_model(model, dtype, device),
+        load_original=lambda dtype, device, _: load_model(model, dtype, device),
         checkpoint=Checkpoint(checkpoint),
         far_length=60,
         scratch=folder / "scratch",

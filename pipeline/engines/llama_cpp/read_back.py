@@ -18,13 +18,14 @@ from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
 from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
+from pipeline.engines.llama_cpp.vocabulary import END_KEYS
 from pipeline.manifest import read_manifest
 from pipeline.text.embedded import EmbeddedText
 
 
 def requantized(checkpoint: Path, engine: Path) -> Requantized:
     weights = _OwnWeights(checkpoint, engine)
-    return Requantized(weights, weights.allowances)
+    return Requantized(weights, weights.allowances, read_manifest(engine).options["gguf_type"], weights.file_type)
 
 
 class _OwnWeights(Checkpoint):
@@ -34,7 +35,9 @@ class _OwnWeights(Checkpoint):
         super().__init__(checkpoint)
         decoder = self.model.described()
         self._gains = RowGains.of(Checkpoint(checkpoint))
-        self._tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(engine / MODEL_FILE).tensors}
+        file = gguf.GGUFReader(engine / MODEL_FILE)
+        self.file_type = gguf.LlamaFileType(file.fields["general.file_type"].contents()).name.removeprefix("MOSTLY_")
+        self._tensors = {tensor.name: tensor for tensor in file.tensors}
         embed, head = self.ends(decoder.embedding, decoder.head)
         # For each module: the file's tensor, that tensor's role and layer, and the module's rows in it.
         self._places: dict[str, tuple[str, str | None, int, slice]] = {head: ("output", None, 0, slice(None))}
@@ -86,6 +89,8 @@ def embedded_text(engine: Path) -> Iterator[EmbeddedText | None]:
         template = llama_cpp.llama_model_chat_template(model.handle, None)
         yield EmbeddedText(
             encode=partial(model.tokenize, special_tokens=False) if known["pre"] else None,
+            empty_prompt=model.tokenize(""),
             chat_template=template.decode() if template else None,
             ends_answers=model.ends_answers,
+            most_end_ids=len(END_KEYS),
         )

@@ -36,7 +36,7 @@ _PRE_TOKENIZERS = {
     ((_CASED_WORDS,), True): "tekken",
 }
 # llama.cpp stops at each of these. The padding token of infill has no other effect.
-_END_KEYS = ("eos", "eot", "eom", "fim_pad")
+END_KEYS = ("eos", "eot", "eom", "fim_pad")
 # Model-written samples.
 SAMPLES = {
     "English": "The engine's builder didn't stop; THEY'LL run it over the river, twice.",
@@ -151,7 +151,7 @@ class Vocabulary:
         ends = sorted(self._end_ids, key=lambda token: token != tokenizer.special_id("eos_token"))
         starts = len(tokenizer.prefix) == 1
         first = tokenizer.prefix[0] if starts else tokenizer.special_id("bos_token")
-        ids = dict(zip(_END_KEYS, ends, strict=False)) | {
+        ids = dict(zip(END_KEYS, ends, strict=False)) | {
             "bos": ends[0] if first is None else first,  # left out, it would be an arbitrary ordinary token
             "unknown": tokenizer.special_id("unk_token"),
             "padding": tokenizer.special_id("pad_token"),

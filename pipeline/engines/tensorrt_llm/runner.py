@@ -13,7 +13,7 @@ from pipeline.engines.tensorrt_llm.adapters import Slots, check_fit, known_fault
 from pipeline.engines.tensorrt_llm.client import Worker
 from pipeline.engines.tensorrt_llm.install import INSTALL, find_install
 from pipeline.engines.tensorrt_llm.options import SERVE_CONFIG, Options, cache_tokens
-from pipeline.errors import ArtifactError, InputError, UnsupportedError
+from pipeline.errors import ArtifactError, InputError, NoLogitsError, UnsupportedError
 from pipeline.runtime.decoding import ends_with
 from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, require_finite
 
@@ -143,7 +143,7 @@ class TensorRtLlmRunner(Runner):
 
     def _score(self, prompt: Prompt) -> np.ndarray:
         if not self._scores:
-            raise UnsupportedError("This engine was built without context logits.", "Set engine.context_logits=true.")
+            raise NoLogitsError("This engine was built without context logits.", "Set engine.context_logits=true.")
         # One prompt at a time: ModelRunnerCpp cuts the context logits of a ragged batch in the wrong places.
         request = self._request([prompt], Sampling(max_new_tokens=1, ignore_end=True)) | {"logits": "context"}
         return self._logits(self._ask(request)["logits"][0], prompt.length)[-len(prompt.ids) :]
@@ -152,7 +152,7 @@ class TensorRtLlmRunner(Runner):
         if on_tokens and sampling.keep_logits:
             raise UnsupportedError("TensorRT-LLM cannot combine streaming with logits output.", "Ask for one of them.")
         if sampling.keep_logits and self._staged:
-            raise UnsupportedError(
+            raise NoLogitsError(
                 "The tensorrt backend waits for ever for logits when engine.pipeline_parallel is above 1.",
                 "Use engine.tensor_parallel, or engine.backend=pytorch.",
             )

@@ -1,0 +1,43 @@
+"""Holds each merge of an adapter to PEFT's unmerged model. The reference is merged too, so it cannot show a fault."""
+
+import gc
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.evaluation.findings import worst
+from pipeline.evaluation.generation import mean_kl
+from pipeline.models.loading import attach_adapters
+from pipeline.results import Finding
+
+_POSITIONS = 64
+_SHARE_OF_EFFECT = 0.001  # as a KL, so 3% of the change to the logits
+_ROUNDING_KL = {"float32": 1e-6, "float16": 0.003, "bfloat16": 0.02}  # of two ways to the same sums
+
+
+def check_merges(
+    load: Callable[[Sequence[Path]], Any], adapters: Sequence[Path], ids: list[int], dtype: str
+) -> Finding:
+    """`load` gives the original with these adapters merged into it. One model is held at a time."""
+    ids = ids[:_POSITIONS]
+    model = load(())
+    before = _logits(model, ids)
+    shares = {}
+    for number, adapter in enumerate(adapters):
+        unmerged = _logits(attach_adapters(model, [adapter]), ids)
+        del model
+        gc.collect()
+        model = load(adapters[: number + 1])
+        merged = _logits(model, ids)
+        allowed = _SHARE_OF_EFFECT * mean_kl(unmerged, before) + _ROUNDING_KL[dtype]
+        shares[f"merged adapter {number}, against PEFT's unmerged model"] = mean_kl(unmerged, merged) / allowed
+        before = merged
+    return worst("adapters.merged", "share", shares, "quantization")
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: list[int]) -> np.ndarray:
+    return model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().cpu().numpy()
