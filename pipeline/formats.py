@@ -45,7 +45,7 @@ class Preset:
     scheme: Scheme
     method: Method = Method()
     # The gate's defaults: the largest KL and the least top-1 agreement that the format may cost. Small models lose the
-    # most, so each is two to three times the loss of SmolLM2-135M: loose for a sound build, and far below a broken one.
+    # most, so each is about twice the loss of SmolLM2-135M. A lost layer can fit in that, so weights are checked apart.
     max_kl: float
     min_top1: float
     nearest: tuple[Format, ...] = ()  # what to suggest for an engine that does not take it, best first

@@ -74,6 +74,12 @@ def test_a_type_of_llama_cpps_own_lists_what_was_really_written(zoo):
         assert 1e-3 < kl(zoo.original(model).score(TEXT), runner.score(TEXT)) < 0.1
 
 
+def test_a_type_of_llama_cpps_own_spares_a_head_whose_input_has_outliers(zoo):
+    written = tensors(TARGET.build(zoo, zoo.model("gpt2"), dtype="auto", gguf_type="Q4_0")[0])
+    assert written["token_embd.weight"].tensor_type.name == "F16"
+    assert written["blk.0.ffn_up.weight"].tensor_type.name == "Q4_0"
+
+
 def test_a_build_repeats_byte_for_byte_and_a_cut_file_is_an_error(zoo, tmp_path):
     folder, checkpoint = TARGET.build(zoo, zoo.model())
     again = build_engine(checkpoint, tmp_path, engine_options("llama_cpp", dtype="float32"), LIMITS)

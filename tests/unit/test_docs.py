@@ -5,7 +5,9 @@ import re
 import yaml
 
 from pipeline.cli.main import COMMANDS
+from pipeline.engines.llama_cpp.tolerances import GGUF_LOSSES
 from pipeline.engines.support import support_table
+from pipeline.formats import PRESETS
 from pipeline.planning.composition import flatten
 from pipeline.planning.presets import DEFAULTS
 from tests.support.project import ROOT
@@ -13,6 +15,12 @@ from tests.support.project import ROOT
 
 def test_the_support_table_is_current():
     assert support_table() in (ROOT / "docs/engines.md").read_text(), "run `python -m pipeline.engines.support`"
+
+
+def test_the_table_of_limits_is_current():
+    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| ([\d.]+) \|$", (ROOT / "docs/evaluation.md").read_text(), re.M)
+    presets = {name: (preset.max_kl, preset.min_top1) for name, preset in PRESETS.items() if name != "none"}
+    assert {name: (float(kl), float(top1)) for name, kl, top1 in rows} == presets | GGUF_LOSSES
 
 
 def test_the_configuration_page_has_a_row_for_every_key():

@@ -36,7 +36,9 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=job.output) as scratch:
             _write_model(Path(scratch, MODEL_FILE), checkpoint, gains, vocabulary, options.float_type)
             with working(f"Quantizing to {options.gguf_type} with llama.cpp"):
-                quantize(Path(scratch, MODEL_FILE), path, options.gguf_type, thread_count(options.threads))
+                threads = thread_count(options.threads)
+                # The kernel of llama.cpp's usual head rounds 256 inputs to one scale, which costs GPT-2 a KL of 0.33.
+                quantize(Path(scratch, MODEL_FILE), path, options.gguf_type, threads, float_head=decoder.head_outliers)
     if job.adapters:
         keep_gains(gains, job.output)
         files = [folder / ADAPTER_FILE for folder in job.adapters]

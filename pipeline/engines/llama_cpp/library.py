@@ -49,11 +49,13 @@ def thread_count(requested: int | str) -> int:
     return min(machine.cores(), psutil.cpu_count(logical=False) or machine.cores())
 
 
-def quantize(source: Path, output: Path, gguf_type: str, threads: int) -> None:
+def quantize(source: Path, output: Path, gguf_type: str, threads: int, *, float_head: bool) -> None:
     _start()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{gguf_type}")
     params.nthread = threads
+    if float_head:
+        params.output_tensor_type = params.token_embedding_type = llama_cpp.GGML_TYPE_F16
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params)):
         raise failure(f"quantize to {gguf_type}", "Choose another engine.gguf_type, or check the free disk.")
 

@@ -1,11 +1,11 @@
-"""How far a sound llama.cpp engine may be from the weights in its file."""
+"""How far a sound llama.cpp engine may be from the weights in its file. See `benchmarks/tolerances.py`."""
 
 from typing import Any
 
 from pipeline.engines.base import STRICT_KL, Target
 
 # The error that each tensor type allows a weight: the largest, and the root mean square, as shares of its block's peak.
-# Each is 1.3 times the worst matrix of SmolLM2-135M, SmolLM2-360M and GPT-2.
+# Each is about 1.3 times the worst matrix of SmolLM2-135M, SmolLM2-360M and GPT-2.
 TENSOR_ERRORS = {
     "Q8_0": (0.0065, 0.003),
     "Q6_K": (0.026, 0.010),
@@ -20,19 +20,34 @@ TENSOR_ERRORS = {
     "Q3_K": (0.32, 0.094),
     "Q2_K": (0.53, 0.18),
 }
+# For each file type, the largest KL and the least top-1 agreement that it may cost. Against the worst of those three
+# models, each allows about three times the KL, and nearly twice as many other top tokens.
 GGUF_LOSSES = {
     "Q8_0": (0.015, 0.92),
-    **dict.fromkeys(["Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"], (0.7, 0.55)),
-    **dict.fromkeys(["IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"], (0.7, 0.55)),
+    "Q6_K": (0.03, 0.87),
+    "Q5_K_M": (0.1, 0.78),
+    "Q5_K_S": (0.15, 0.75),
+    "Q5_1": (0.15, 0.75),
+    "Q5_0": (0.17, 0.75),
+    "Q4_K_M": (0.17, 0.72),
+    "Q4_K_S": (0.28, 0.68),
+    "Q4_1": (0.6, 0.58),
+    "Q4_0": (0.65, 0.55),
+    "IQ4_NL": (0.45, 0.6),
+    "IQ4_XS": (0.45, 0.6),
+    "Q3_K_L": (0.4, 0.58),
+    "Q3_K_M": (0.5, 0.55),
+    "Q3_K_S": (1.0, 0.45),
+    "Q2_K": (1.4, 0.35),
 }
 
 
 def default_engine_kl(target: Target[Any]) -> float:
-    # The integer kernels round activations to 8 bits, at strict precision too. That costs most in GPT-2's head,
-    # whose input has a few huge channels.
-    rounded_head = target.recipe.head != "none" or target.options.gguf_type
-    if target.model.head_outliers and rounded_head:
+    # The integer kernels round activations to 8 bits, at strict precision too. That measures up to 0.006 on the three
+    # models, and 0.044 with a rounded head in GPT-2, whose input has a few huge channels.
+    if target.model.head_outliers and target.recipe.head != "none":
         return 0.12
-    if target.recipe.format != "none" or rounded_head:
+    if target.recipe.rounds or target.options.gguf_type:
         return 0.015
+    # F16 measures up to 1.3e-5, on GPT-2. BF16 measures 2e-4 on SmolLM2-135M.
     return {"F32": STRICT_KL, "F16": 3e-4, "BF16": 0.003}[target.options.float_type]
