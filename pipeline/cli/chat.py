@@ -59,9 +59,9 @@ def run(arguments: argparse.Namespace) -> None:
             printer = running.Printer(tokenizer, arguments.streaming_interval if script else 1)
             turn = conversation.say(text, printer.update if arguments.streaming or not script else None)
             printer.finish(turn.answer)
-            turns = turns + 1
-            tokens = tokens + len(turn.answer)
-            seconds = seconds + turn.seconds
+            turns += 1
+            tokens += len(turn.answer)
+            seconds += turn.seconds
             counts = f"{len(turn.prompt)} tokens in, {len(turn.answer)} out, cache {turn.cache_length}/{cache}"
             print(f"\n[turn {turns}: {counts}]\n")
             if turns == arguments.only_n_first:

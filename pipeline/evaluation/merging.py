@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from pipeline.evaluation.findings import worst
 from pipeline.evaluation.generation import mean_kl
 from pipeline.models.loading import attach_adapters
 from pipeline.results import Finding
+from pipeline.runtime.original import OriginalRunner
+from pipeline.runtime.runner import Prompt
 
 _POSITIONS = 64
 _SHARE_OF_EFFECT = 0.001  # as a KL, so 3% of the change to the logits
@@ -24,20 +25,19 @@ def check_merges(
     """`load` gives the original with these adapters merged into it. One model is held at a time."""
     ids = ids[:_POSITIONS]
     model = load(())
-    before = _logits(model, ids)
+    before = _logits(model, Prompt(ids))
     shares = {}
     for number, adapter in enumerate(adapters):
-        unmerged = _logits(attach_adapters(model, [adapter]), ids)
+        unmerged = _logits(attach_adapters(model, [adapter]), Prompt(ids, adapter=0))
         del model
         gc.collect()
         model = load(adapters[: number + 1])
-        merged = _logits(model, ids)
+        merged = _logits(model, Prompt(ids))
         allowed = _SHARE_OF_EFFECT * mean_kl(unmerged, before) + _ROUNDING_KL[dtype]
         shares[f"merged adapter {number}, against PEFT's unmerged model"] = mean_kl(unmerged, merged) / allowed
         before = merged
     return worst("adapters.merged", "share", shares, "quantization")
 
 
-@torch.no_grad()
-def _logits(model: Any, ids: list[int]) -> np.ndarray:
-    return model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().cpu().numpy()
+def _logits(model: Any, prompt: Prompt) -> np.ndarray:
+    return OriginalRunner(model, ()).score(prompt)

@@ -62,7 +62,7 @@ class KvCache:
             self._sinks = _rotated(row[:, 0, :, :keep].float(), -self.shift * frequencies)
         for layer in row:
             layer[:, :, keep : length - drop] = layer[:, :, keep + drop : length].clone()
-        self.shift = self.shift + drop
+        self.shift += drop
         self.lengths = [length - drop]
         sinks = _rotated(self._sinks, self.shift * frequencies)
         row[:, 0, :, :keep] = (to_fp8(sinks) if self._setup.fp8_cache else sinks).to(row.dtype)
