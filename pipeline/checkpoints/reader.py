@@ -1,6 +1,7 @@
 """Reads ModelOpt's unified checkpoint, one tensor at a time."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -15,6 +16,8 @@ from pipeline.models.decoder import Norm, Stack
 # The type of each kind of weights in the files. Four-bit values are packed in pairs.
 _FILE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8, "nvfp4": torch.uint8}
 _REQUANTIZE = "Run `dvc repro -f quantize`."
+# Opening a file parses its whole header, but the pages that were read leave memory only once it is closed.
+_MOST_MAPPED = 256 << 20
 
 
 class Checkpoint:
@@ -29,6 +32,8 @@ class Checkpoint:
         self.info = CheckpointInfo.read(folder)
         self.model = self.info.model
         self._paths: dict[str, Path] = {}
+        self._files: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         for path in [*sorted(folder.glob("model*.safetensors")), *folder.glob(HEAD_FILE)]:
             with safe_open(path, "pt") as file:
                 self._paths.update(dict.fromkeys(file.keys(), path))
@@ -37,11 +42,17 @@ class Checkpoint:
         return name in self._paths
 
     def tensor(self, name: str) -> Tensor:
-        """The file is mapped for this tensor alone, so its pages leave memory with the tensor."""
         if name not in self._paths:
             raise ArtifactError(f"{self.folder} has no tensor {name}.", _REQUANTIZE)
-        with safe_open(self._paths[name], "pt") as file:
-            return file.get_tensor(name)
+        path = self._paths[name]
+        if self._mapped_bytes > _MOST_MAPPED:
+            self._files.clear()
+            self._mapped_bytes = 0
+        if path not in self._files:
+            self._files[path] = safe_open(path, "pt")
+        tensor = self._files[path].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        return tensor
 
     def optional(self, name: str) -> Tensor | None:
         return self.tensor(name).float() if self.has(name) else None

@@ -162,6 +162,10 @@ class Engine(ABC, Generic[Options]):
         """Whether the files that it builds are the same on all hardware."""
         return self.device(options) == "cpu"
 
+    def other_ways(self, options: Options, model: Model) -> dict[str, Options]:
+        """By name, options that run parts of its files which `options` do not. The gate holds those to the usual way."""
+        return {}
+
     def own_format(self, options: Mapping[str, Any]) -> OwnFormat | None:
         """If it rounds the weights in its own way. `options` may be those of an approval, as below."""
         return None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.engines.jobs import LORA, OpenJob
+from pipeline.engines.options import EngineOptions
 from pipeline.engines.registry import engine, parse_options
 from pipeline.errors import UnsupportedError
 from pipeline.manifest import check_files, read_manifest
@@ -12,14 +13,19 @@ from pipeline.runtime.runner import Runner
 
 
 def open_engine(
-    folder: Path, lora_dirs: Sequence[Path] = (), *, verify: bool = True, threads: int | None = None
+    folder: Path,
+    lora_dirs: Sequence[Path] = (),
+    *,
+    verify: bool = True,
+    threads: int | None = None,
+    options: EngineOptions | None = None,
 ) -> Runner:
-    """Check the folder against its manifest and load it. `lora_dirs` and `threads` replace the manifest's."""
+    """Check the folder against its manifest and load it. `lora_dirs`, `threads` and `options` replace the manifest's."""
     manifest = read_manifest(folder)
     if verify:
         check_files(folder, manifest)
     declared = engine(manifest.engine)
-    options = parse_options(manifest.options)
+    options = options or parse_options(manifest.options)
     if threads:
         options = replace(options, threads=threads)
     if missing := declared.missing(options):

@@ -5,7 +5,7 @@ The original, the simulation and the engine are opened one after another, so tha
 
 import gc
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from pipeline.evaluation.effects import check_effect
 from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
 from pipeline.evaluation.findings import Result, faults
 from pipeline.evaluation.merging import check_merges
+from pipeline.evaluation.other_ways import Answers, check_other_way
 from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
 from pipeline.evaluation.sensitivity import layer_losses
@@ -37,7 +38,7 @@ from pipeline.text.tokenizer import Tokenizer
 
 _OWN_LAYOUT = "this engine's checkpoint has a layout of its own, which cannot be read back"
 _WRONG_CONFIG = "the checkpoint's config is wrong, so a simulation of it would say nothing of the engine"
-PROBES = {
+PROBES: dict[str, Callable[[generation.Bench], Iterable[Result]]] = {
     "generation.decode": generation.check_decoding,
     "generation.batch": generation.check_batches,
     "generation.endings": generation.check_endings,
@@ -83,26 +84,39 @@ class Measurements:
 
 
 def measure_quality(
-    open_runner: Callable[[], Runner], tokenizer: Tokenizer, goldens: list[Batch], fidelity: Fidelity | None
+    open_runner: Callable[[], Runner],
+    tokenizer: Tokenizer,
+    goldens: list[Batch],
+    fidelity: Fidelity | None,
+    other_ways: Mapping[str, Callable[[], Runner]] | None = None,
 ) -> Measurements:
-    """Without `fidelity` the engine is held to itself alone."""
+    """Without `fidelity` the engine is held to itself alone. `other_ways` open the same files; see `Engine`."""
     measured = Measurements()
     comparison = _Comparison(fidelity, tokenizer, goldens, measured) if fidelity else None
     if comparison:
         comparison.record()
+    probes = dict(PROBES)
+    for name, open_other in (other_ways or {}).items():
+        with working(f"Running the engine the {name} way"), open_other() as other:
+            answers = Answers.of(_bench(other, tokenizer))
+        probes = {f"generation.{name}": partial(check_other_way, name, answers)} | probes
     with open_runner() as runner:
         measured.end_ids = runner.end_ids
-        ids = tokenizer.encode(generation.TEXT, special_tokens=False)
-        bench = generation.Bench(runner, tokenizer.prefix, [token % runner.vocab_size for token in ids])
+        bench = _bench(runner, tokenizer)
         measured.results += _guarded("generation.state", partial(generation.note_fresh_state, bench))
         if comparison:
             with working("Scoring the engine"):
                 comparison.score(runner)
         with working("Checking generation"):
             measured.results += _guarded("goldens.tokens", partial(check_answers, bench, goldens))
-            for name, probe in PROBES.items():
+            for name, probe in probes.items():
                 measured.results += _guarded(name, partial(probe, bench))
     return measured
+
+
+def _bench(runner: Runner, tokenizer: Tokenizer) -> generation.Bench:
+    ids = tokenizer.encode(generation.TEXT, special_tokens=False)
+    return generation.Bench(runner, tokenizer.prefix, [token % runner.vocab_size for token in ids])
 
 
 def _guarded(name: str, check: Callable[[], Iterable[Result]]) -> Iterator[Result]:

@@ -87,8 +87,8 @@ def portable_config(config: dict[str, Any]) -> dict[str, Any]:
         if "partial_rotary_factor" in rope:
             config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
         kind = rope.get("rope_type", "default")
-        if config["model_type"] == "phi3" and kind == "longrope":
-            # Version 4 insists on exactly these three keys for Phi-3, and derives the rest as version 5 does.
+        if kind == "longrope" and "original_max_position_embeddings" in config:
+            # Version 4 reads that length from the top level, and some of its classes refuse any key that it derives.
             derived = ("rope_type", "original_max_position_embeddings")
             rope = {key: value for key, value in rope.items() if key not in derived} | {"type": kind}
         if kind != "default":

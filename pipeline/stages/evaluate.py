@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import working
 from pipeline.engines.opening import open_engine
-from pipeline.engines.registry import engine
+from pipeline.engines.registry import engine, parse_options
 from pipeline.evaluation import text
 from pipeline.evaluation.findings import Result
 from pipeline.evaluation.quality import Fidelity, measure_quality
@@ -35,8 +36,11 @@ def run(spec: EvaluateSpec) -> None:
     golden = workspace.golden_folder()
     batches = read_batches(golden)
     fidelity = _fidelity(spec.original, spec.far_length, manifest) if spec.original else None
+    open_runner = partial(open_engine, ENGINE, threads=spec.threads)
+    ways = engine(manifest.engine).other_ways(parse_options(manifest.options), manifest.model)
+    others = {name: partial(open_runner, options=options, verify=False) for name, options in ways.items()}
     try:
-        measured = measure_quality(lambda: open_engine(ENGINE, threads=spec.threads), tokenizer, batches, fidelity)
+        measured = measure_quality(open_runner, tokenizer, batches, fidelity, others)
     finally:
         shutil.rmtree(_SCRATCH, ignore_errors=True)
     with working("Checking the tokenizer"):

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.sources.locations import Dataset, as_dataset, locate
 from pipeline.specs import Corpus
-from pipeline.text.reading import JSON_SUFFIXES, Message, as_messages, json_records, read_text
+from pipeline.text.reading import JSON_SUFFIXES, Message, as_messages, decode, json_records, read_text
 
 LIMIT_MB = 1024
 PARQUET_REMEDY = "Run `make install EXTRAS=datasets`, or `pip install pyarrow`."
@@ -103,8 +103,9 @@ def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _gzip_records(path: Path) -> Iterator[tuple[str, Any]]:
     try:
-        with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
+        with gzip.open(path) as lines:
             for number, line in enumerate(lines, 1):
-                yield from ((f"{path}, line {number}", value) for _, value in json_records(path, line))
-    except (OSError, EOFError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not gzipped JSON Lines in UTF-8: {error}", "Fetch or save it again.") from error
+                where = f"{path}, line {number}"
+                yield from ((where, value) for _, value in json_records(path, decode(line, where)))
+    except (OSError, EOFError) as error:
+        raise InputError(f"{path} is not gzipped JSON Lines: {error}", "Fetch or save it again.") from error

@@ -5,7 +5,10 @@ from functools import partial
 from tests.defects.planting import Defect
 
 DECODING = "runtime.decoding"
-OPENVINO = "engines.openvino.runner:OpenVinoStepper"
+STATEFUL = "engines.openvino.stateful:StatefulStepper"
+PAGED = "engines.openvino.paged:PagedStepper"
+PAGES = "engines.openvino.pages:Pages"
+COMPILED = "engines.openvino.compiled:CompiledStepper"
 GRAPH = "engines.openvino.graph:DecoderGraph"
 LLAMA_CPP = "engines.llama_cpp"
 TENSORRT_LLM = "engines.tensorrt_llm.runner:TensorRtLlmRunner"
@@ -22,10 +25,16 @@ def after_export(statement):
 # fmt: off
 GENERATION = [
     Defect("padding is attended to", "openvino", "build", f"{GRAPH}._attention_mask",
-           ("ops.not_equal(self.mask, ints(0))", "ops.not_equal(self.mask, ints(7))"), "generation.batch"),
-    Defect("positions of a row count from its neighbours", "openvino", "golden", f"{OPENVINO}._infer",
+           ("ops.not_equal(self.mask, ints(0))", "ops.not_equal(self.mask, ints(7))"), "generation.stateful"),
+    Defect("the graph does not follow beam_idx", "openvino", "build", f"{GRAPH}._cached",
+           ("self.beams, ints(0))", "ops.multiply(self.beams, np.int32(0)), ints(0))"), "generation.stateful"),
+    Defect("a row reads its neighbour's pages", "openvino", "golden", f"{PAGES}._take",
+           ("for table in self.tables for", "for table in self.tables[-1:] for"), "generation.batch"),
+    Defect("beams write to one page", "openvino", "golden", f"{PAGES}.reorder",
+           ("parent in parents[:row]", "False"), "generation.beams"),
+    Defect("positions of a row count from its neighbours", "stateful", "golden", f"{STATEFUL}._infer",
            ("self._mask.sum(1, keepdims=True)", "self._mask.shape[1]"), "generation.batch"),
-    Defect("beams keep the first beam's cache", "openvino", "golden", f"{OPENVINO}.reorder",
+    Defect("beams keep the first beam's cache", "stateful", "golden", f"{STATEFUL}.reorder",
            ("self._parents[list(parents)]", "self._parents[[0] * len(parents)]"), "generation.beams"),
     Defect("argmin for argmax", "openvino", "golden", f"{DECODING}:_SingleSearch.advance",
            ("scores.argmax()", "scores.argmin()"), "generation.greedy"),
@@ -104,9 +113,9 @@ TEXT = [
            (".with_template(settings.prompt_template)", ""), "text.template"),
 ]
 FAR_POSITIONS = [
-    Defect("positions stop counting at 200", "openvino", "golden", f"{OPENVINO}._infer",
-           ('"position_ids": positions', '"position_ids": positions.clip(max=200)'), "far."),
-    Defect("attention reaches back 128 tokens", "openvino", "build", f"{GRAPH}._attention_mask",
+    Defect("positions stop counting at 200", "openvino", "golden", f"{PAGED}._infer",
+           ("pages.lengths)], dtype=np.int64)", "pages.lengths)], dtype=np.int64).clip(max=200)"), "far."),
+    Defect("attention reaches back 128 tokens", "stateful", "build", f"{GRAPH}._attention_mask",
            ("if window:", "if window := 128:"), "far."),
     Defect("a long text is refused", "llama_cpp", "golden", f"{LLAMA_CPP}.runner:LlamaStepper._append",
            ("self._window and end > self._window", "end > 200"), "far"),
@@ -139,9 +148,9 @@ WEIGHTS = [
            ("path, options.gguf_type,", 'path, "Q4_1",'), "weights.type"),
 ]
 ADAPTERS = [
-    Defect("the adapter is dropped", "openvino", "golden", f"{OPENVINO}.start",
+    Defect("the adapter is dropped", "openvino", "golden", f"{COMPILED}._choose",
            ("self._adapters[adapter]", "self._adapters[BASE]"), "adapters.0."),
-    Defect("the adapter stays on for the base model", "openvino", "golden", f"{OPENVINO}.start",
+    Defect("the adapter stays on for the base model", "openvino", "golden", f"{COMPILED}._choose",
            ("adapter != self._adapter", "self._adapter is None or adapter > self._adapter"), "generation.state"),
     Defect("the adapter is a tenth too weak", "openvino", "golden", "models.lora:read_adapter",
            ("np.float32(gain)", "np.float32(0.9 * gain)"), "adapters.0.effect"),

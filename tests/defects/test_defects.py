@@ -24,6 +24,7 @@ COMMON = {"gate.min_total_top1": None, "benchmark.baseline": False}
 # The engine, the format and further settings.
 BUILDS = {
     "openvino": ("openvino", "int4", WITH_ADAPTER),
+    "stateful": ("openvino", "int8", {"engine.paged_attention": False}),
     "llama_cpp": ("llama_cpp", "int8", WITH_ADAPTER),
     "gguf_type": ("llama_cpp", "none", {"engine.gguf_type": "Q4_0"}),
     "merged": ("openvino", "int4", WITH_ADAPTER | {"lora.mode": "merged", "model.prompt_template": "vicuna"}),

@@ -54,6 +54,7 @@ class TensorRtLlmUnderTest(EngineUnderTest):
 
 TARGETS = {
     "openvino": EngineUnderTest("openvino"),
+    "openvino.stateful": EngineUnderTest("openvino", {"paged_attention": False}),
     "aoti": EngineUnderTest("aoti"),
     # ggml looks GELU up in a 16-bit table, and its integer kernels round activations to 8 bits.
     "llama_cpp": EngineUnderTest("llama_cpp", logit_tolerance=5e-3, weights_kl=2e-3),

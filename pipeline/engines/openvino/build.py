@@ -6,9 +6,8 @@ import openvino as ov
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.jobs import BuildJob, load_adapters
-from pipeline.engines.openvino.engine import Options
+from pipeline.engines.openvino.engine import MODEL_FILE, Options
 from pipeline.engines.openvino.graph import DecoderGraph
-from pipeline.engines.openvino.runner import MODEL_FILE
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:

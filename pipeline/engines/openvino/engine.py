@@ -1,12 +1,15 @@
 """What the OpenVINO engine takes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from pipeline import machine
 from pipeline.engines.base import Capabilities, Engine, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
 from pipeline.formats import FLOAT, INT4, INT8
+from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
 from pipeline.records import Auto, Natural
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from pipeline.engines.jobs import BuildJob, OpenJob
     from pipeline.runtime.runner import Runner
 
+MODEL_FILE = "openvino_model.xml"
 _FEATURES = frozenset(
     {
         Feature.LEARNED_POSITIONS,
@@ -49,6 +53,20 @@ _FEATURES = frozenset(
 class Options(EngineOptions):
     kv_cache_precision: Literal["f32", "f16", "u8"] | Auto
     activation_group_size: Natural
+    paged_attention: bool | Auto = False
+
+    def pages(self, model: Model) -> bool:
+        """Whether the runner uses PagedAttention, on this machine."""
+        return bool(self.paged_attention) and self.paging_obstacle(model) is None
+
+    def paging_obstacle(self, model: Model) -> str | None:
+        if self.kv_cache_precision == "u8":
+            return "engine.kv_cache_precision is u8"
+        if any(block.mixer.head_dim % 16 for block in model.blocks):
+            return "16 does not divide the size of this model's heads"
+        if "avx2" not in machine.hardware("cpu").extensions:
+            return "this processor lacks AVX2"
+        return None
 
     def properties(self) -> dict[str, str]:
         """OpenVINO's own defaults for these differ from one CPU to the next, so all three are always set."""
@@ -84,6 +102,15 @@ class OpenVino(Engine[Options]):
                 "engine.activation_group_size asks for a lossy shortcut.",
                 "Leave them at their defaults, or set engine.dtype=auto.",
             )
+        if options.paged_attention is True and (obstacle := options.paging_obstacle(target.model)):
+            raise ConfigError(f"engine.paged_attention is true, but {obstacle}.", "Set it to auto.")
+
+    def platform(self, options: Options) -> dict[str, str]:
+        """The two attention kernels add in different orders."""
+        return super().platform(options) | ({"attention": "paged"} if options.paged_attention else {})
+
+    def other_ways(self, options: Options, model: Model) -> dict[str, Options]:
+        return {"stateful": replace(options, paged_attention=False)} if options.pages(model) else {}
 
     def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
         tags = []
