@@ -163,7 +163,7 @@ class Engine(ABC, Generic[Options]):
         return self.device(options) == "cpu"
 
     def other_ways(self, options: Options, model: Model) -> dict[str, Options]:
-        """By name, options that run parts of its files which `options` do not. The gate holds those to the usual way."""
+        """By name, options that run parts of its files which `options` pass by. The gate tries those too."""
         return {}
 
     def own_format(self, options: Mapping[str, Any]) -> OwnFormat | None:

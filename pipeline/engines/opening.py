@@ -20,7 +20,7 @@ def open_engine(
     threads: int | None = None,
     options: EngineOptions | None = None,
 ) -> Runner:
-    """Check the folder against its manifest and load it. `lora_dirs`, `threads` and `options` replace the manifest's."""
+    """Check the folder against its manifest and load it. `lora_dirs`, `threads` and `options` replace its own."""
     manifest = read_manifest(folder)
     if verify:
         check_files(folder, manifest)

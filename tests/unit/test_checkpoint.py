@@ -133,11 +133,13 @@ def test_int4_survives_modelopts_packing_and_openvinos_unpacking(pairs, groups, 
     np.testing.assert_array_equal(output.data, stored.dequantize())
 
 
-def test_openvino_fuses_attention_and_keeps_the_weights_compressed(zoo):
-    with open_engine(zoo.build("openvino", zoo.model(), recipe_for("int4", head="int8"), dtype="auto")[0]) as runner:
+@pytest.mark.parametrize(("paged", "attention"), [(True, "PagedAttention"), (False, "ScaledDotProductAttention")])
+def test_openvino_fuses_attention_and_keeps_the_weights_compressed(zoo, paged, attention):
+    folder, _ = zoo.build("openvino", zoo.model(), recipe_for("int4", head="int8"), dtype="auto", paged_attention=paged)
+    with open_engine(folder) as runner:
         nodes = runner.stepper.compiled.get_runtime_model().get_ordered_ops()
     kinds = [node.get_rt_info()["layerType"].astype(str) for node in nodes]
-    assert kinds.count("ScaledDotProductAttention") == 2 and kinds.count("RoPE") == 4 and "MatMul" not in kinds
+    assert kinds.count(attention) == 2 and kinds.count("RoPE") == 4 and "MatMul" not in kinds
     weights = [
         node.input(1).get_element_type().get_type_name()
         for node, kind in zip(nodes, kinds, strict=True)

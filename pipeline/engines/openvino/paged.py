@@ -70,7 +70,7 @@ class PagedStepper(CompiledStepper):
             for name, tensor in pages.tensors.items():
                 self._request.set_tensor(name, ov.Tensor(tensor, shared_memory=True))
             self._bound_size = pages.size
-        inputs = {
+        inputs: dict[str, np.ndarray] = {
             "input_ids": np.concatenate(tokens, dtype=np.int64),
             "position_ids": np.concatenate([*map(np.arange, past, pages.lengths)], dtype=np.int64),
             "past_lens": np.array(past, np.int32),
