@@ -99,7 +99,7 @@ def perplexity(arguments: argparse.Namespace) -> None:
 class EagerStepper(Stepper):
     """The same policy on transformers: its own cache, cut and rotated in place. For one row of a Llama-like model."""
 
-    evicts = True
+    eviction_obstacle = None
 
     def __init__(self, folder: Path) -> None:
         from pipeline.models.loading import load_model

@@ -37,6 +37,7 @@ class Manifest(Record):
     hardware: Hardware
     details: dict[str, Any]  # the engine's own facts: tensor types, precision, what it emulates
     files: dict[str, str]  # name: SHA-256
+    notes: tuple[str, ...] = ()  # see `StoredWeights`
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, self.plain() | {"checksum": _checksum(self.plain())})

@@ -26,6 +26,7 @@ class StoredWeights(Record):
     schemes: dict[str, Scheme] = field(default_factory=dict)  # by module; all others are floats
     transposed: tuple[str, ...] = ()  # modules whose weight is stored [in, out]
     ends: tuple[str, str] = ("", "")  # the modules of the embedding and the head
+    notes: tuple[str, ...] = ()  # for people: what was left out, or could not be calibrated
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -45,6 +45,13 @@ class Linear:
             bias=None if self.bias is None else self.bias[index],
         )
 
+    def scaled(self, gains: Tensor) -> "Linear":
+        """With each output multiplied by its entry of float32 [out]. No integer changes."""
+        bias = None if self.bias is None else self.bias * gains
+        if self.scales is None:
+            return replace(self, values=self.values * gains[:, None], bias=bias)
+        return replace(self, scales=self.scales * gains[:, None], bias=bias)
+
 
 def stack(parts: list[Linear]) -> Linear:
     """Projections of one input as one layer. The export gives such siblings the same format and input scales."""

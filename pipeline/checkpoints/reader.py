@@ -1,5 +1,6 @@
 """Reads ModelOpt's unified checkpoint, one tensor at a time."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from pipeline.checkpoints.info import HEAD_FILE, CheckpointInfo
 from pipeline.checkpoints.linear import Linear, stack, unpack_fp4, unpack_int4
 from pipeline.errors import ArtifactError
 from pipeline.formats import FLOAT, Scheme
-from pipeline.models.decoder import Norm, Stack
+from pipeline.models.feed_forward import Experts
+from pipeline.models.pieces import Norm, Stack
 
 # The type of each kind of weights in the files. Four-bit values are packed in pairs.
 _FILE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8, "nvfp4": torch.uint8}
@@ -115,9 +117,22 @@ class Checkpoint:
         """Cut from its module, or stacked from several, as needed."""
         return stack([self.module(part.module).rows(part.span) for part in projections.parts])
 
+    def routed(self, experts: Experts) -> dict[str, Linear]:
+        """`gate`, `up` and `down`, each with the rows of one expert below those of the other.
+
+        Experts are smoothed each in its own way, so the smoothing of `down` is moved into the rows of `up`.
+        """
+        parts: dict[str, list[Linear]] = {"gate": [], "up": [], "down": []}
+        for expert in experts.routed:
+            gate, up, down = (self.linear(expert.linears[role]) for role in parts)
+            parts["gate"].append(gate)
+            parts["up"].append(up if down.pre_scale is None else up.scaled(down.pre_scale))
+            parts["down"].append(replace(down, pre_scale=None))
+        return {role: stack(linears) for role, linears in parts.items()}
+
     def norm(self, norm: Norm) -> tuple[Tensor, Tensor | None]:
-        """float32 weight and bias."""
-        return self.tensor(f"{norm.module}.weight").float(), self.optional(f"{norm.module}.bias")
+        """The float32 factor and bias."""
+        return self.tensor(f"{norm.module}.weight").float() + norm.offset, self.optional(f"{norm.module}.bias")
 
     def kv_scales(self, attention: str) -> tuple[Tensor, Tensor] | None:
         """The scalar scales of the FP8 cache of an attention module: keys (after RoPE) and values."""

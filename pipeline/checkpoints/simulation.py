@@ -16,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.checkpoints.linear import Linear, round_to
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.models.loading import attach_adapters, built_in_config
+from pipeline.models.adapting import attach_adapters
+from pipeline.models.loading import built_in_config, stored_tensors
+from pipeline.models.separate_experts import separate_experts
 
 
 class SimulatedLinear(nn.Linear):
@@ -48,7 +50,9 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
     compute = getattr(torch, dtype)
     with init_empty_weights():
         model = AutoModelForCausalLM.from_config(built_in_config(checkpoint.info.model_config), dtype=compute)
+    separate_experts(model, checkpoint.model)
     names = {module: name for name, module in model.named_modules()}
+    exact = {norm.module for block in checkpoint.model.blocks for norm in block.norms.values() if norm.offset}
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
@@ -57,8 +61,9 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
             stored = checkpoint.module(stored_head if module is head else name)
             model.set_submodule(name, SimulatedLinear(stored, compute, device))
         elif module is not embedding:
-            for key, _ in list(module.named_parameters(recurse=False)):
-                value = checkpoint.tensor(f"{name}.{key}").to(device, compute)
+            for key, own in stored_tensors(module).items():
+                kind = own.dtype if not own.is_floating_point() else torch.float32 if name in exact else compute
+                value = checkpoint.tensor(f"{name}.{key}").to(device, kind)
                 setattr(module, key, nn.Parameter(value, requires_grad=False))
         if (scales := checkpoint.kv_scales(name)) and hasattr(module, "layer_idx"):
             module.kv_scales = [scale.to(device) for scale in scales]

@@ -8,7 +8,10 @@ from pathlib import Path
 from pipeline.cli import running
 from pipeline.cli.running import flag, number
 from pipeline.console import log
+from pipeline.errors import UnsupportedError
+from pipeline.models.mixers import Recurrent
 
+_DEFAULT_SINKS = 4
 _DEFAULT_CACHE = 1024
 
 
@@ -16,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     talk = parser.add_argument_group("conversation", "Type /reset to start afresh, and /exit or Ctrl-D to leave.")
     flag(talk, "input_file", type=Path, help="replay the `turns` of this JSON Lines file as one conversation")
     flag(talk, "only_n_first", type=number(int, 1), help="stop after so many turns")
-    flag(talk, "streaming_llm_start_size", type=number(int, 0), default=4, help="attention sinks (default: 4)")
+    flag(talk, "streaming_llm_start_size", type=number(int, 0), help=f"attention sinks (default: {_DEFAULT_SINKS})")
     flag(talk, "max_kv_cache_length", type=number(int, 2), help=f"tokens kept (default: up to {_DEFAULT_CACHE})")
     running.add_running_arguments(parser, new_tokens=256)
 
@@ -29,19 +32,24 @@ def run(arguments: argparse.Namespace) -> None:
     loaded = running.load(arguments)
     tokenizer = loaded.tokenizer
     with loaded.runner as runner:
+        sinks = arguments.streaming_llm_start_size
+        if sinks and any(isinstance(block.mixer, Recurrent) for block in loaded.manifest.model.blocks):
+            raise UnsupportedError(
+                "--streaming_llm_start_size asks for attention sinks, but this model has a recurrent state, from "
+                "which no token can be evicted.",
+                "Leave the flag out. A full cache is then computed again from the tokens that are kept.",
+            )
         cache = arguments.max_kv_cache_length or min(_DEFAULT_CACHE, runner.limits.max_input_len)
         conversation = Conversation(
             runner,
             tokenizer,
             running.sampling(arguments, tokenizer),
             cache=cache,
-            sinks=arguments.streaming_llm_start_size,
+            sinks=_DEFAULT_SINKS if sinks is None else sinks,
             adapter=running.adapter_uids(arguments, runner, 1)[0],
         )
         if conversation.mode == "reprefill":
-            log.info(
-                "Note: this engine cannot evict here. It uses the slower reprefill mode, which recomputes its cache."
-            )
+            log.info("Note: %s. The slower reprefill mode recomputes a full cache.", conversation.eviction_obstacle)
         turns = 0
         tokens = 0
         seconds = 0.0

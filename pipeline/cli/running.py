@@ -92,7 +92,8 @@ def load(arguments: argparse.Namespace) -> Loaded:
 
 def _load_original(arguments: argparse.Namespace) -> Loaded:
     from pipeline.machine import torch_device
-    from pipeline.models.loading import attach_adapters, load_model
+    from pipeline.models.adapting import attach_adapters
+    from pipeline.models.loading import load_model
     from pipeline.runtime.original import OriginalRunner
     from pipeline.text.tokenizer_import import end_ids, import_tokenizer
 

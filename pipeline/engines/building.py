@@ -61,6 +61,7 @@ def build_engine(
         hardware=Hardware(device="cpu") if declared.portable(options) else declared.hardware(options),
         details=details,
         files=hash_files(output),
+        notes=info.notes,
     )
     manifest.write(output)
     with open_engine(output, verify=False) as runner:

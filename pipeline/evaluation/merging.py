@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.evaluation.findings import worst
 from pipeline.evaluation.generation import mean_kl
-from pipeline.models.loading import attach_adapters
+from pipeline.models.adapting import attach_adapters
 from pipeline.results import Finding
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Prompt

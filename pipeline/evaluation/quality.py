@@ -30,7 +30,7 @@ from pipeline.evaluation.recording import Head, final_states, record
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.goldens.arrays import Batch
-from pipeline.models.loading import attach_adapters
+from pipeline.models.adapting import attach_adapters
 from pipeline.results import Finding, NotRun, Positions, Quality
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt, Runner

@@ -4,6 +4,8 @@ Rounding to a step d adds noise of variance d^2 / 12 to a weight. To second orde
 the weight's Fisher information, which is the squared gradient under labels that the model draws itself.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +16,14 @@ from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.simulation import SimulatedLinear
 
 _TOKENS = 128
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")  # the experts of a layer share a format, so they count as one
 _RELATIVE_STEP = {"fp8": 2**-3.5, "nvfp4": 2**-1.5}  # of a floating-point format, averaged over a binade
 
 
 def layer_losses(model: Any, checkpoint: Checkpoint, ids: Sequence[int]) -> list[dict[str, Any]]:
     """`layer`, its estimated `kl` and its `share` of the sum, worst first. Activation rounding is not counted."""
-    losses: dict[str, float] = {}
+    losses: dict[str, float] = defaultdict(float)
+    ids = list(ids[:_TOKENS])
 
     def watch(name: str) -> Callable[..., None]:
         def on_forward(layer: SimulatedLinear, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
@@ -27,7 +31,8 @@ def layer_losses(model: Any, checkpoint: Checkpoint, ids: Sequence[int]) -> list
 
             def on_gradient(gradient: torch.Tensor) -> None:
                 noise = _output_variance(checkpoint.module(name), x.flatten(0, -2).float())
-                losses[name] = float((gradient.flatten(0, -2).float().square() * noise).sum(1).mean() / 2)
+                loss = (gradient.flatten(0, -2).float().square() * noise).sum() / (2 * len(ids))
+                losses[_EXPERT_NUMBER.sub("*", name)] += float(loss)
 
             output.register_hook(on_gradient)
 
@@ -40,8 +45,8 @@ def layer_losses(model: Any, checkpoint: Checkpoint, ids: Sequence[int]) -> list
     ]
     if not hooks:
         return []
-    embedded = model.get_input_embeddings()(torch.tensor([list(ids[:_TOKENS])], device=model.device))
-    logp = model(inputs_embeds=embedded.requires_grad_(), use_cache=False).logits[0].float().log_softmax(-1)
+    hooks.append(model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_()))
+    logp = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().log_softmax(-1)
     labels = torch.multinomial(logp.detach().exp().cpu(), 1, generator=torch.Generator().manual_seed(0))
     logp.gather(1, labels.to(logp.device)).sum().backward()
     for hook in hooks:

@@ -18,11 +18,13 @@ from pipeline.errors import ArtifactError
 from pipeline.evaluation.findings import Result, faults, worst
 from pipeline.evaluation.plain_reader import PlainReader
 from pipeline.formats import Method
-from pipeline.models.loading import built_in_config
+from pipeline.models.loading import built_in_config, stored_tensors
+from pipeline.models.separate_experts import separate_experts
 from pipeline.results import Blame, Finding, NotRun
 
 # Fields of a config that do not change what the model computes.
 _INERT = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "*_token_id")
+_OUTPUT_ROUNDING = 0.05  # by what share two ways to sum in bfloat16 may differ
 
 
 def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
@@ -38,9 +40,11 @@ def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
 
 @torch.no_grad()
 def check_checkpoint(checkpoint: Checkpoint, original: Any) -> Result:
-    """`original` is the transformers model, with the merged adapters in it."""
+    """`original` is the transformers model, with the merged adapters in it. Its experts are separated."""
     if checkpoint.info.recipe.rescales_inputs and not checkpoint.model.blocks:
         return NotRun(name="weights.modules", reason="the smoothing of a family that is not described cannot be undone")
+    if (wrong := worst("weights.modules", "share", _separate(checkpoint, original), "quantization")).value > 1:
+        return wrong
     shares = dict(_compare(checkpoint, original))
     found = worst("weights.modules", "share", shares)
     blame: Blame = "quantization"
@@ -67,6 +71,20 @@ def check_own_type(own: Requantized) -> Finding:
     return faults("weights.type", wrong, f"the engine's file is {own.asked_type}")
 
 
+def _separate(checkpoint: Checkpoint, original: Any) -> dict[str, float]:
+    """The checkpoint was made with the same code, so each expert is first held to transformers' own, by its output."""
+    described = [block.experts for block in checkpoint.model.blocks if block.experts]
+    fused = [original.get_submodule(experts.module) for experts in described]
+    shares = {"no experts": 0.0}
+    for experts, theirs, ours in zip(described, fused, separate_experts(original, checkpoint.model), strict=True):
+        x = torch.randn(experts.count, experts.hidden, generator=torch.Generator().manual_seed(0)).to(original.dtype)
+        inputs = x, torch.arange(experts.count)[:, None], torch.ones_like(x[:, :1])
+        expected = theirs(*inputs).float()
+        errors = (ours(*inputs) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
+        shares[f"the output of {experts.module}.{int(errors.argmax())}"] = float(errors.max()) / _OUTPUT_ROUNDING
+    return shares
+
+
 def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float]]:
     """A description of each tensor, and its error as a share of what is allowed."""
     names = {module: name for name, module in original.named_modules()}
@@ -75,15 +93,22 @@ def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float
     stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
     ends = {embedding: stored_embedding, head: stored_head}
     folds = _folds(checkpoint)
+    norms = {norm.module: norm for block in checkpoint.model.blocks for norm in block.norms.values()}
     for module, name in track(list(names.items()), "Checking the weights"):
         try:
             if isinstance(module, nn.Linear | Conv1D) or module is embedding:
                 stored = ends.get(module, name)
                 yield from _compare_matrix(checkpoint, stored, module, folds, head=stored == stored_head)
                 continue
-            for key, tensor in module.named_parameters(recurse=False):
-                expected = tensor.float() * folds.get(name, 1)
-                yield _compared(f"{name}.{key}", checkpoint.tensor(f"{name}.{key}"), expected, FLOAT)
+            for key, tensor in stored_tensors(module).items():
+                found = checkpoint.tensor(f"{name}.{key}").float()
+                expected = tensor.float()
+                if name in norms:
+                    found = found + norms[name].offset
+                    expected = (expected + norms[name].offset) * folds.get(name, 1)
+                elif key == "weight":  # a router is no linear module
+                    expected = expected / folds.get(name, 1)
+                yield _compared(f"{name}.{key}", found, expected, FLOAT)
         except ArtifactError:
             yield f"{name}, which the checkpoint lacks", 1e9
 
@@ -125,7 +150,8 @@ def _folds(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return {}
     folds = load_file(path)
     for block in checkpoint.model.blocks:
-        for norm, siblings in block.normed_inputs:
-            if siblings.modules[0] in folds:
-                folds[norm.module] = folds[siblings.modules[0]]
+        for siblings in block.siblings:
+            listed = next((name for name in siblings.modules if name in folds), None)
+            if listed and siblings.norm:
+                folds |= dict.fromkeys([siblings.norm.module, *siblings.modules], folds[listed])
     return folds

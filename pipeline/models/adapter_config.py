@@ -25,7 +25,7 @@ _DESCRIPTIVE = {
     "task_type",
 }
 _HONOURED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"}
-_MERGED_ONLY = {"use_dora", "bias", "lora_bias", "modules_to_save", "trainable_token_indices"}
+_MERGED_ONLY = {"use_dora", "bias", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters"}
 # The other initialisations (PiSSA, OLoRA, LoftQ, CorDA) also rewrite the base weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 

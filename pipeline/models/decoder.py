@@ -4,204 +4,125 @@ These records are stored in `checkpoint.json` and `manifest.json`. So a new fiel
 stored ones meant, and it needs a `Feature`, so that engines which do not read it refuse the models that set it.
 """
 
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar
 
 from pipeline.errors import UnsupportedError
 from pipeline.models.features import Feature, present
+from pipeline.models.feed_forward import Experts, Mlp
+from pipeline.models.mixers import Attending, Mixer, Recurrent
+from pipeline.models.pieces import Activation, Norm, Projection, Rope, Siblings, Stack, by_role, given
+from pipeline.models.published import Published
 from pipeline.records import Record
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-RopeKind = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
+
+class LayerInput(Record):
+    """A block's third step: `x += norm(out(activation(gate(x)) * input))`. `LayerInputs` makes its input."""
+
+    gate: Projection
+    out: Projection
+    norm: Norm
+    activation: Activation
 
 
-class Projection(Record):
-    """Rows of a linear module: all of them, unless the family keeps several projections in one module."""
+class Block(Record):
+    """`x += residual_gain * mixer_post_norm(mixer(mixer_norm(x)))`, and then likewise for `ffn`."""
 
-    module: str  # its name in transformers
-    first_row: int = 0
-    rows: int
-    columns: int
-    bias: bool
-
-    @property
-    def span(self) -> slice:
-        return slice(self.first_row, self.first_row + self.rows)
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Projections of one input, one below the other, as the single matrix that an engine multiplies by."""
-
-    parts: tuple[Projection, ...]
-
-    @classmethod
-    def of(cls, *projections: Projection) -> Self:
-        """Neighbouring rows of one module become one part."""
-        parts = [projections[0]]
-        for projection in projections[1:]:
-            last = parts[-1]
-            if projection.module == last.module and projection.first_row == last.span.stop:
-                parts[-1] = replace(last, rows=last.rows + projection.rows)
-            else:
-                parts.append(projection)
-        return cls(tuple(parts))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """[out, in]"""
-        return sum(part.rows for part in self.parts), self.parts[0].columns
-
-    @property
-    def modules(self) -> list[str]:
-        return [part.module for part in self.parts]
-
-
-class Norm(Record):
-    module: str
-    kind: Literal["rms", "layer"]
-    eps: float
-
-    @property
-    def features(self) -> frozenset[Feature]:
-        return frozenset({Feature.RMS_NORM if self.kind == "rms" else Feature.LAYER_NORM})
-
-
-class Rope(Record):
-    """Pair i of a head's first `dims` channels rotates by `position * frequencies[i]`, and grows by `magnitude`."""
-
-    theta: float
-    dims: int
-    interleaved: bool  # pairs are (2i, 2i + 1), rather than (i, i + dims / 2)
-    slowdown: tuple[float, ...]  # by how much scaling divides each frequency
-    magnitude: float
-    valid_up_to: int | None  # past this many tokens transformers changes the frequencies
-    # The scaling that gave `slowdown`, for engines that derive it themselves.
-    kind: RopeKind
-    factor: float
-    original_length: int
-    own_ramp: bool  # YaRN blends over other pairs than it does by default
-
-    @property
-    def frequencies(self) -> list[float]:
-        return [self.theta ** (-2 * pair / self.dims) / factor for pair, factor in enumerate(self.slowdown)]
-
-    @property
-    def features(self) -> frozenset[Feature]:
-        return present(
-            {
-                Feature.ROPE: True,
-                Feature.ROPE_INTERLEAVED: self.interleaved,
-                Feature.ROPE_LINEAR: self.kind == "linear",
-                Feature.ROPE_DYNAMIC: self.kind == "dynamic",
-                Feature.ROPE_LLAMA3: self.kind == "llama3",
-                Feature.ROPE_LONGROPE: self.kind == "longrope",
-                Feature.ROPE_YARN: self.kind == "yarn",
-                Feature.YARN_RAMP: self.own_ramp,
-            }
-        )
-
-
-class Attention(Record):
-    """Causal attention. Queries and keys are normalised head by head, if at all, and then rotated."""
-
-    module: str
-    q: Projection
-    k: Projection
-    v: Projection
-    o: Projection
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float  # the factor on q . k
-    window: int | None = None  # how many tokens a token sees, itself included
-    rope: Rope | None = None
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-
-    @property
-    def inputs(self) -> Stack:
-        return Stack.of(self.q, self.k, self.v)
+    mixer_norm: Norm | None
+    mixer: Mixer
+    ffn_norm: Norm | None
+    ffn: Mlp | Experts
+    mixer_post_norm: Norm | None = None
+    ffn_post_norm: Norm | None = None
+    residual_gain: float = 1.0
+    layer_input: LayerInput | None = None
+    output_gain: str | None = None  # a tensor of one number, which multiplies x at the end
 
     @property
     def linears(self) -> dict[str, Stack]:
-        apart = {"q": self.q, "k": self.k, "v": self.v, "o": self.o}
-        return {"qkv": self.inputs} | {role: Stack.of(projection) for role, projection in apart.items()}
+        """By role, such as `q` or `down`. Some are stacks of others, such as `qkv`. Routed experts have no role.
+
+        An engine takes the form that it multiplies by, whichever form the family stores.
+        """
+        return self.mixer.linears | self.ffn.linears | self._layer_input_linears
+
+    @property
+    def products(self) -> dict[str, Stack]:
+        """The fewest of `linears` that cover them all."""
+        linears = self.linears
+        return {role: linears[role] for role in (*self.mixer.products, *self.ffn.products, *self._layer_input_linears)}
+
+    @property
+    def norms(self) -> dict[str, Norm]:
+        return self.mixer.norms | given(
+            mixer_norm=self.mixer_norm,
+            mixer_post_norm=self.mixer_post_norm,
+            ffn_norm=self.ffn_norm,
+            ffn_post_norm=self.ffn_post_norm,
+            layer_norm=self.layer_input.norm if self.layer_input else None,
+        )
+
+    @property
+    def tensors(self) -> dict[str, str]:
+        """By role, the names of those that are neither a linear layer's nor a norm's."""
+        return self.mixer.tensors | self.ffn.tensors | ({"output_gain": self.output_gain} if self.output_gain else {})
+
+    @property
+    def siblings(self) -> list[Siblings]:
+        return [*self.mixer.siblings(self.mixer_norm), *self.ffn.siblings(self.ffn_norm)]
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.ffn if isinstance(self.ffn, Experts) else None
+
+    @property
+    def dense_modules(self) -> list[Projection]:
+        """Each linear module that has a role, whole."""
+        return list(dict.fromkeys(part for stack in self.products.values() for part in stack.parts))
+
+    @property
+    def modules(self) -> list[Projection]:
+        """Those, and the router and its experts."""
+        if not self.experts:
+            return self.dense_modules
+        routed = (part for mlp in self.experts.routed for part in (*mlp.inputs.parts, mlp.down))
+        return [*self.dense_modules, self.experts.router.scores, *routed]
+
+    def parameters(self, *, active: bool) -> int:
+        """In its linear modules. With `active`, only in those that one token passes through."""
+        total = sum(module.rows * module.columns for module in self.dense_modules)
+        if experts := self.experts:
+            counted = experts.router.chosen if active else experts.count
+            total += experts.hidden * (experts.count + 3 * counted * experts.width)
+        return total
 
     @property
     def features(self) -> frozenset[Feature]:
         own = present(
             {
-                Feature.ROPE_PARTIAL: self.rope is not None and self.rope.dims < self.head_dim,
-                Feature.SLIDING_WINDOW: bool(self.window),
-                Feature.ATTENTION_SCALE: self.scale != self.head_dim**-0.5,
-                Feature.FREE_HEAD_DIM: self.q.rows != self.q.columns,
-                Feature.QK_NORM: bool(self.q_norm or self.k_norm),
-                Feature.QKV_BIAS: self.q.bias or self.k.bias or self.v.bias,
-                Feature.OUTPUT_BIAS: self.o.bias,
+                Feature.NO_PRE_NORMS: not (self.mixer_norm and self.ffn_norm),
+                Feature.POST_NORMS: bool(self.mixer_post_norm or self.ffn_post_norm),
+                Feature.RESIDUAL_GAIN: self.residual_gain != 1,
+                Feature.LAYER_INPUTS: self.layer_input is not None,
+                Feature.OUTPUT_GAIN: self.output_gain is not None,
             }
         )
-        return own.union(*(part.features for part in (self.rope, self.q_norm, self.k_norm) if part))
-
-
-class Mlp(Record):
-    """`down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`."""
-
-    gate: Projection | None = None
-    up: Projection
-    down: Projection
-    activation: Activation
+        return own.union(self.mixer.features, self.ffn.features, *(norm.features for norm in self.norms.values()))
 
     @property
-    def inputs(self) -> Stack:
-        return Stack.of(self.gate, self.up) if self.gate else Stack.of(self.up)
-
-    @property
-    def linears(self) -> dict[str, Stack]:
-        gated = {"gate_up": self.inputs, "gate": Stack.of(self.gate)} if self.gate else {}
-        return gated | {"up": Stack.of(self.up), "down": Stack.of(self.down)}
-
-    @property
-    def features(self) -> frozenset[Feature]:
-        return present(
-            {
-                Feature.GATED_MLP: self.gate is not None,
-                Feature.PLAIN_MLP: self.gate is None,
-                Feature.MLP_BIAS: self.up.bias or self.down.bias,
-                Feature[self.activation.upper()]: True,
-            }
-        )
+    def _layer_input_linears(self) -> dict[str, Stack]:
+        return by_role(layer_gate=self.layer_input.gate, layer_out=self.layer_input.out) if self.layer_input else {}
 
 
-class Block(Record):
-    """`x += mixer(mixer_norm(x))`, and then `x += ffn(ffn_norm(x))`."""
+class LayerInputs(Record):
+    """A further input of `width` numbers for each block, from a token's id and from x, the first block's input:
 
-    mixer_norm: Norm
-    mixer: Attention
-    ffn_norm: Norm
-    ffn: Mlp
+    (norm(projection(x) / sqrt(hidden)) + embedding(id) * sqrt(width)) / sqrt(2)
+    """
 
-    @property
-    def linears(self) -> dict[str, Stack]:
-        """By role: `q`, `k`, `v`, `o`, `gate`, `up` and `down`, and the stacks `qkv` and `gate_up`.
-
-        An engine takes the form that it multiplies by, whichever form the family stores.
-        """
-        return self.mixer.linears | self.ffn.linears
-
-    @property
-    def normed_inputs(self) -> list[tuple[Norm, Stack]]:
-        """Each norm with the projections that read it. These siblings share a format and their smoothing."""
-        return [(self.mixer_norm, self.mixer.inputs), (self.ffn_norm, self.ffn.inputs)]
-
-    @property
-    def modules(self) -> list[Projection]:
-        """Each linear module that the block stores, whole."""
-        return [*self.mixer.inputs.parts, self.mixer.o, *self.ffn.inputs.parts, self.ffn.down]
-
-    @property
-    def features(self) -> frozenset[Feature]:
-        return self.mixer_norm.features | self.mixer.features | self.ffn_norm.features | self.ffn.features
+    embedding: str  # [vocab, layers * width]
+    projection: Projection
+    norm: Norm
+    width: int
 
 
 class _Outline(Record):
@@ -214,6 +135,18 @@ class _Outline(Record):
     tied: bool  # the head is the embedding
     dtype: str  # of the stored weights
     head_outliers: bool = False  # the head's input has a few huge channels, which makes rounding it costly
+    published_as: Published | None = None  # the source's weights are in this format
+    left_out: tuple[str, ...] = ()  # the source's other towers
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of any figure about this model should know."""
+        notes = []
+        if self.left_out:
+            notes.append(f"Only the text model is built; these towers are left out: {', '.join(self.left_out)}.")
+        if self.published_as:
+            notes.append(f"The reference is the published {self.published_as} model, expanded exactly to floats.")
+        return tuple(notes)
 
 
 class Decoder(_Outline):
@@ -224,10 +157,30 @@ class Decoder(_Outline):
     blocks: tuple[Block, ...]
     final_norm: Norm
     head: str
+    embedding_gain: float = 1.0  # on the rows that are looked up
+    input_gain: float = 1.0  # on those, and on the virtual tokens of a prompt table too
+    layer_inputs: LayerInputs | None = None
+    logit_gain: float = 1.0
+    logit_softcap: float | None = None  # logits become `softcap * tanh(logit / softcap)`
 
     @property
     def layers(self) -> int:
         return len(self.blocks)
+
+    @property
+    def attentions(self) -> list[Attending]:
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, Attending)]
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(block.mixer, Recurrent) for block in self.blocks)
+
+    @property
+    def eviction_obstacle(self) -> str | None:
+        """Why no token can leave the middle of its cache, with the later ones moving back. None if one can."""
+        if self.recurrent:
+            return "this model has a recurrent state, from which no token can be taken back"
+        return "this model has learned positions, which cannot be shifted" if self.positions else None
 
     @property
     def ropes(self) -> list[Rope]:
@@ -241,25 +194,36 @@ class Decoder(_Outline):
     @property
     def input_widths(self) -> set[int]:
         """The column counts of the linear layers, which a quantization group must divide."""
-        return {module.columns for block in self.blocks for module in block.modules}
+        dense = {module.columns for block in self.blocks for module in block.dense_modules if not module.keep_float}
+        return dense | {block.experts.width for block in self.blocks if block.experts}
 
     @property
     def parameters(self) -> int:
         """About how many weights there are; norms and biases are left out."""
-        body = sum(module.rows * module.columns for block in self.blocks for module in block.modules)
+        body = sum(block.parameters(active=False) for block in self.blocks)
+        if self.layer_inputs:
+            body += (self.vocab + self.hidden) * self.layer_inputs.projection.rows
         return body + (1 if self.tied else 2) * self.vocab * self.hidden
+
+    @property
+    def active_parameters(self) -> int:
+        """About how many weights one token is multiplied by."""
+        return sum(block.parameters(active=True) for block in self.blocks) + self.vocab * self.hidden
 
     @property
     def cache_width(self) -> int:
         """How many numbers the KV cache holds for one token."""
-        return sum(block.mixer.k.rows + block.mixer.v.rows for block in self.blocks)
+        return sum(block.mixer.cache_width for block in self.blocks)
 
     @property
     def features(self) -> frozenset[Feature]:
         own = present(
             {
                 Feature.LEARNED_POSITIONS: self.positions is not None,
-                Feature.NOPE: self.positions is None and not all(block.mixer.rope for block in self.blocks),
+                Feature.NOPE: self.positions is None and not all(mixer.rope for mixer in self.attentions),
+                Feature.EMBEDDING_GAIN: self.embedding_gain * self.input_gain != 1,
+                Feature.LOGIT_GAIN: self.logit_gain != 1,
+                Feature.LOGIT_SOFTCAP: self.logit_softcap is not None,
                 Feature.UNEVEN_BLOCKS: len(set(map(_pattern, self.blocks))) > 1 or len(self.ropes) > 1,
             }
         )
@@ -276,6 +240,7 @@ class Opaque(_Outline):
     blocks: ClassVar[tuple[Block, ...]] = ()
     ropes: ClassVar[tuple[Rope, ...]] = ()
     features: ClassVar[frozenset[Feature]] = frozenset({Feature.OPAQUE})
+    eviction_obstacle: ClassVar[str] = "this model's family is not described, so its positions cannot be shifted"
 
     layers: int
     heads: int
@@ -306,6 +271,6 @@ Model = Decoder | Opaque
 
 def _pattern(block: Block) -> tuple[object, ...]:
     """What the blocks of a model have in common, unless they are uneven. Engines may then read it from the first."""
-    shapes = tuple((module.rows, module.columns, module.bias) for module in block.modules)
-    norms = (block.mixer_norm, block.mixer.q_norm, block.mixer.k_norm, block.ffn_norm)
-    return shapes, block.mixer.head_dim, block.ffn.activation, *(norm and (norm.kind, norm.eps) for norm in norms)
+    shapes = tuple((module.rows, module.columns, module.bias) for module in block.dense_modules)
+    norms = tuple((role, norm.kind) for role, norm in block.norms.items())
+    return type(block.mixer), type(block.ffn), block.ffn.activation, shapes, norms

@@ -6,13 +6,21 @@ Nothing imports those modules, so only a model's own family enters the cache key
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import InputError, UnsupportedError
+from pipeline.errors import InputError
 from pipeline.models import families
 from pipeline.models.decoder import Model
 from pipeline.models.opaque import describe_opaque, require_dense
+from pipeline.models.published import (
+    has_towers,
+    other_towers,
+    published_format,
+    require_language_model,
+    text_config,
+    text_name,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,27 +52,36 @@ def model_types() -> list[str]:
 
 def family_modules(config: Json) -> list[str]:
     """The module that describes this model, if there is one."""
-    return [f"{families.__name__}.{name}" for name in model_types() if name == config.get("model_type")]
+    return [f"{families.__name__}.{name}" for name in model_types() if name == text_config(config).get("model_type")]
 
 
 def describe(config: Json) -> Model:
-    """What the model computes. Raises an EnginesmithError that names the field, for what cannot be described."""
-    if config.get("is_encoder_decoder") or not isinstance(config.get("model_type"), str):
-        raise UnsupportedError("config.json does not describe a decoder-only model.", "Choose a causal language model.")
+    """What the language model computes. Raises an EnginesmithError that names the field, if that cannot be told."""
+    require_language_model(config)
+    published = published_format(config)
+    text = text_config(config)
+    if not isinstance(text.get("model_type"), str):
+        raise InputError("config.json names no model_type.", "Check that it is the config of a language model.")
     family = _family(config)
     try:
-        if family:
-            return family.describe(config)
-        require_dense(config)
-        return describe_opaque(config, config["model_type"])
+        if not family:
+            require_dense(text)
+        model = family.describe(text) if family else describe_opaque(text, text["model_type"])
     except KeyError as error:
         raise InputError(f"config.json lacks {error}.", "Check that it is the config of a language model.") from error
+    return replace(model, published_as=published, left_out=other_towers(config))
 
 
 def translation(config: Json) -> Translation | None:
     """None if the model is to be loaded as it is."""
+    if has_towers(config):
+        return Translation(config=text_config(config), tensors=_text_tensors)
     family = _family(config)
     return family.translate(config) if family and family.translate else None
+
+
+def _text_tensors(tensors: Tensors) -> Tensors:
+    return ((renamed, tensor) for name, tensor in tensors if (renamed := text_name(name)))
 
 
 def _family(config: Json) -> Family | None:

@@ -1,7 +1,7 @@
-"""The original model under transformers, with PEFT for its adapters."""
+"""The original model under transformers."""
 
 import pickle
-from collections.abc import Sequence
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pipeline.errors import InputError, UnsupportedError
-from pipeline.files import read_json
-from pipeline.models.family import translation
+from pipeline.models.expanding import expand_fp8, expand_mxfp4
+from pipeline.models.family import Tensors, translation
+from pipeline.models.published import published_format, quantization
 from pipeline.models.tensor_files import read_tensors, unreadable
-from pipeline.sources.repository import local_files, local_weight_files
+from pipeline.sources.configs import local_config
+from pipeline.sources.repository import local_weight_files
+
+_MISMATCH = "Check that config.json and the weights belong to the same model."
+# Buffers that older versions saved, and the heads that predict further tokens for speculative decoding.
+_LEFTOVERS = re.compile(r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|\.(cos|sin)_cached$|(^|\.)mtp[._]")
+_LAYER = re.compile(r".*?\.\d+\.")
 
 
 def built_in_config(config: dict[str, Any]) -> Any:
@@ -28,19 +35,15 @@ def built_in_config(config: dict[str, Any]) -> Any:
 def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_code: bool = False) -> Any:
     """Load in evaluation mode, with the model's own generation defaults removed. `dtype` may be `auto`.
 
-    A class that transformers has always wins over remote code, which tends to be broken on later versions.
+    A class that transformers has always wins over remote code, which tends to be broken on later versions. The
+    model's `unused_tensors` are those of the folder that belong to none of its modules.
     """
-    config = read_json(folder / "config.json")
+    config = local_config(folder)
     local_weight_files(folder)
     options = {"dtype": dtype, "device_map": device if device != "cpu" else None, "output_loading_info": True}
     try:
-        if translated := translation(config):
-            known = built_in_config(translated.config)
-            cast = known.dtype if dtype == "auto" else getattr(torch, dtype)
-            tensors = {name: tensor.to(cast) for name, tensor in translated.tensors(read_tensors(folder))}
-            model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(known)].from_pretrained(
-                None, config=known, state_dict=tensors, **options
-            )
+        if translation(config) or published_format(config):
+            model, report = _load_converted(folder, config, options)
         elif config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             model, report = AutoModelForCausalLM.from_pretrained(
                 folder, config=built_in_config(config), trust_remote_code=False, weights_only=True, **options
@@ -62,6 +65,7 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
         raise InputError(f"The weights in {folder} have other shapes than config.json says.", _MISMATCH) from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.", _MISMATCH)
+    model.unused_tensors = _unused(folder, model, sorted(report["unexpected_keys"]))
     # A checkpoint may say that its embeddings are tied and yet hold two matrices; transformers then keeps both.
     head = model.get_output_embeddings()
     embedding = model.get_input_embeddings()
@@ -70,54 +74,49 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
     return model.eval().requires_grad_(False)
 
 
-_MISMATCH = "Check that config.json and the weights belong to the same model."
+def _load_converted(folder: Path, config: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    """A model whose tensors must be renamed or expanded before transformers sees them."""
+    tensors: Tensors = read_tensors(folder)
+    translated = translation(config)
+    if translated:
+        tensors = translated.tensors(tensors)
+    known = built_in_config(translated.config if translated else config)
+    stored = known.dtype or torch.float32
+    if published_format(config) == "FP8":
+        tensors = expand_fp8(dict(tensors), quantization(config))
+        stored = torch.float32
+    elif published_format(config) == "MXFP4":
+        tensors = expand_mxfp4(dict(tensors))
+    dtype = stored if options["dtype"] == "auto" else getattr(torch, options["dtype"])
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(known)].from_pretrained(
+        None, config=known, state_dict=dict(tensors), **options | {"dtype": dtype}
+    )
 
 
-def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
-    """Wrap `model` with unmerged PEFT adapters named "0", "1" and so on. Fails unless every tensor is applied."""
-    from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-
-    for index, folder in enumerate(folders):
-        local_files(folder, "adapter_model")
-        name = str(index)
-        config = PeftConfig.from_pretrained(str(folder))
-        config.inference_mode = True
-        config.task_type = "CAUSAL_LM"
-        tensors = dict(read_tensors(folder, "adapter_model"))
-        remedy = "Use an adapter that was trained on this model."
-        try:
-            if index:
-                model.add_adapter(name, config)
-            else:
-                model = get_peft_model(model, config, adapter_name=name)
-            wanted = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-            missing = sorted(set(wanted) - set(tensors))
-            unused = set_peft_model_state_dict(model, tensors, adapter_name=name).unexpected_keys
-        except (ValueError, RuntimeError) as error:
-            raise InputError(f"Adapter {folder} does not fit the model: {str(error)[:300]}", remedy) from error
-        if missing or unused:
-            problem = f"lacks {missing[0]}" if missing else f"has {unused[0]}, which the model has no place for"
-            raise InputError(f"Adapter {folder} {problem}.", remedy)
-    return model.eval().requires_grad_(False)
-
-
-def merge_adapters(model: Any, folders: Sequence[Path]) -> Any:
-    """Add each adapter into the weights, in order."""
-    for folder in folders:
-        targets = [name for name, _ in read_tensors(folder, "adapter_model")]
-        head = model.get_output_embeddings()
-        embedding = model.get_input_embeddings()
-        ends = [name for name, module in model.named_modules() if module in (head, embedding)]
-        if model.config.tie_word_embeddings and any(f".{end}." in name for end in ends for name in targets):
-            # Unmerged PEFT changes only the end that is targeted; merging into a shared matrix would change both.
-            head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
-            model.config.tie_word_embeddings = False
-        model = attach_adapters(model, [folder]).merge_and_unload()
-        vars(model).pop("peft_config", None)
-    return model
+def _unused(folder: Path, model: Any, names: list[str]) -> list[str]:
+    """A tensor that lies in one of the model's own modules would change what that module computes."""
+    names = [name for name in names if not _LEFTOVERS.search(name)]
+    modules = {
+        name for name, module in model.named_modules() if next(module.parameters(recurse=False), None) is not None
+    }
+    layers = {match[0] for name in modules if (match := _LAYER.match(name))}
+    for name in names:
+        layer = _LAYER.match(name)
+        if name.rpartition(".")[0] in modules or (layer and layer[0] in layers):
+            raise InputError(
+                f"{folder} has the tensor {name}, for which config.json gives the model no use.",
+                "Mend config.json: a field such as attention_bias or quantization_config may be missing.",
+            )
+    return names
 
 
 def end_modules(model: Any) -> tuple[str, str]:
     """The names of the embedding and of the output head."""
     names = {module: name for name, module in model.named_modules()}
     return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+
+
+def stored_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that are saved for this module itself, and not for its children."""
+    own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+    return {key: tensor for key, tensor in own.items() if key not in module._non_persistent_buffers_set}

@@ -10,9 +10,10 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from pipeline.errors import InputError, UnsupportedError
-from pipeline.files import read_json
 from pipeline.models.adapter_config import check_adapter_config
-from pipeline.models.decoder import Model, Stack
+from pipeline.models.adapter_files import adapter_settings, adapter_tensors
+from pipeline.models.decoder import Model
+from pipeline.models.pieces import Stack
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
@@ -49,19 +50,18 @@ def read_adapter(folder: Path, model: Model, folds: Path | None = None) -> Adapt
     `folds` is the checkpoint's record of the smoothing that went into its norms. Such a layer sees its input
     multiplied by the fold, so the adapter's columns are divided by it.
     """
-    from pipeline.models.tensor_files import read_tensors
-
-    config = read_json(folder / "adapter_config.json")
+    config = adapter_settings(folder)
     check_adapter_config(config, "runtime", str(folder))
     scales = load_file(folds) if folds and folds.exists() else {}
     halves: dict[str, dict[str, np.ndarray]] = {}
-    for name, tensor in read_tensors(folder, "adapter_model"):
+    for name, tensor in adapter_tensors(folder).items():
         if not (match := _TENSOR.fullmatch(name)):
             raise UnsupportedError(f"Adapter {folder}: {name} cannot be applied at run time.", "Set lora.mode=merged.")
         halves.setdefault(match[1], {})[match[2]] = tensor.float().numpy()
     if not halves:
         raise InputError(f"Adapter {folder} holds no tensors.", "Save it again with PEFT.")
-    shapes = {linear.module: (linear.rows, linear.columns) for block in model.blocks for linear in block.modules}
+    linears = (linear for block in model.blocks for linear in block.dense_modules)
+    shapes = {linear.module: (linear.rows, linear.columns) for linear in linears}
     if not shapes:
         raise UnsupportedError(f"Run-time LoRA needs a described family, not {model.family}.", "Set lora.mode=merged.")
     deltas = {}
@@ -85,7 +85,7 @@ def _check_fit(folder: Path, module: str, shape: tuple[int, int], shapes: dict[s
     if module not in shapes:
         raise UnsupportedError(
             f"Adapter {folder} changes {module}, which is no linear layer of this model's decoder.",
-            "Check that it was trained on this model. For the embedding or the head, set lora.mode=merged.",
+            "Check that it was trained on this model. For the embedding, the head or experts, set lora.mode=merged.",
         )
     if shape != shapes[module]:
         raise InputError(

@@ -12,8 +12,17 @@ _SPELLINGS = {
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "inner_hidden_size"),
     "max_position_embeddings": ("n_positions", "max_sequence_length", "seq_length"),
 }
-# These mean experts, latent attention or a recurrent state.
-_NOT_DENSE = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "mamba_d_state")
+# These mean experts, latent attention, a recurrent state or uneven blocks.
+_NOT_DENSE = (
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
+    "kv_lora_rank",
+    "mamba_d_state",
+    "hybrid_override_pattern",
+    "block_configs",
+    "layers_block_type",
+)
 
 
 def describe_opaque(config: dict[str, Any], family: str) -> Opaque:
@@ -38,18 +47,19 @@ def describe_opaque(config: dict[str, Any], family: str) -> Opaque:
 def require_dense(config: dict[str, Any]) -> None:
     """No engine builds anything else without a description, and its sizes would mislead."""
     family = config["model_type"]
-    if "text_config" in config and "hidden_size" not in config:
+    classes = config.get("architectures") or ()
+    if classes and not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
         raise UnsupportedError(
-            f"config.json: this {family} model has several towers, with its language model under text_config.",
-            "No engine builds those. Choose a text-only model.",
+            f"config.json: the model is a {classes[0]}, and the {family} family is not described.",
+            "Choose a causal language model. docs/engines.md lists the described families.",
         )
-    found = [f"{key}={config[key]!r}" for key in _NOT_DENSE if config.get(key)]
+    found = [f"{key}={config[key]!r}"[:60] for key in _NOT_DENSE if config.get(key)]
     kinds = set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
     found += [f"layer_types with {kind!r}" for kind in sorted(kinds)]
     if found:
         raise UnsupportedError(
             f"config.json: {found[0]} is not supported for {family} models.",
-            "No engine builds it. Choose a dense decoder whose only state is a KV cache.",
+            "No engine builds that in a family that is not described. docs/engines.md lists those that are.",
         )
 
 

@@ -3,11 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pipeline.errors import UnsupportedError
-from pipeline.models.decoder import Activation, Attention, Block, Decoder, Mlp, Norm, Projection, Rope, RopeKind
+from pipeline.errors import InputError, UnsupportedError
+from pipeline.models.decoder import Block, Decoder
+from pipeline.models.feed_forward import Experts, Mlp, Router
+from pipeline.models.mixers import Attention, Mixer
 from pipeline.models.opaque import stored_dtype
-from pipeline.models.rope import describe_rope
+from pipeline.models.pieces import Activation, Norm, Projection, Rope, RopeKind
+from pipeline.models.rope import describe_rope, rope_parameters
 
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -22,8 +27,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Parts:
     """`config` includes the family's defaults: what transformers assumes for a field that config.json lacks."""
 
-    def __init__(self, family: str, config: dict[str, Any]) -> None:
+    def __init__(
+        self, family: str, config: dict[str, Any], *, norm_offset: float = 0.0, activation_key: str = "hidden_act"
+    ) -> None:
         self.family = family
+        self.norm_offset = norm_offset
+        self.activation_key = activation_key
         self.config = config
         self.hidden: int = config["hidden_size"]
         self.heads: int = config["num_attention_heads"]
@@ -40,7 +49,8 @@ class Parts:
                     f"config.json: {key}={self.config[key]!r} is not supported for {self.family} models."
                 )
 
-    def activation(self, key: str = "hidden_act") -> Activation:
+    def activation(self) -> Activation:
+        key = self.activation_key
         name = self.config.get(key, "silu")
         if name not in _ACTIVATIONS:
             raise UnsupportedError(
@@ -49,22 +59,48 @@ class Parts:
         return _ACTIVATIONS[name]
 
     def rope(
-        self, *, interleaved: bool = False, partial: bool = False, aliases: dict[str, RopeKind] | None = None
+        self,
+        given: dict[str, Any] | None = None,
+        *,
+        interleaved: bool = False,
+        partial: bool = False,
+        aliases: dict[str, RopeKind] | None = None,
     ) -> Rope:
-        """`partial` says whether the family obeys `partial_rotary_factor`. `aliases` rename kinds of scaling."""
+        """`given` replaces the config's own parameters. `partial` says whether the family obeys
+        `partial_rotary_factor`. `aliases` rename kinds of scaling."""
+        given = rope_parameters(self.config) if given is None else given
         return describe_rope(
-            self.config, self.head_dim, interleaved=interleaved, partial=partial, aliases=aliases or {}
+            self.config, given, self.head_dim, interleaved=interleaved, partial=partial, aliases=aliases or {}
         )
+
+    def typed_rope(self, layer_type: str, theta: float) -> Rope:
+        """For families with a RoPE for each type of layer. The old `rope_scaling` concerns full attention alone."""
+        given = {"rope_theta": theta} | ((self.config.get("rope_parameters") or {}).get(layer_type) or {})
+        if layer_type == FULL:
+            given |= self.config.get("rope_scaling") or {}
+        return self.rope(given)
+
+    def layer_type(self, layer: int, default: str, known: Sequence[str] = (FULL, SLIDING)) -> str:
+        """`default` is the family's rule for a config.json that does not list the types."""
+        types = self.config.get("layer_types")
+        if not types:
+            return default
+        if layer >= len(types):
+            raise InputError(
+                f"config.json: layer_types lists {len(types)} layers, and num_hidden_layers is more.",
+                "List the type of every layer.",
+            )
+        if types[layer] not in known:
+            raise UnsupportedError(f"config.json: layer_types has {types[layer]!r}, which {self.family} models lack.")
+        return types[layer]
 
     def window(self, layer: int, *, slides: bool) -> int | None:
         """For families with `layer_types`. `slides` is their rule for a config.json that does not list them."""
-        kinds = self.config.get("layer_types")
-        if kinds:
-            slides = kinds[layer] == "sliding_attention"
+        slides = self.layer_type(layer, SLIDING if slides else FULL) == SLIDING
         return self.config["sliding_window"] if slides else None
 
     def norm(self, module: str) -> Norm:
-        return Norm(module=module, kind="rms", eps=self.config.get("rms_norm_eps", 1e-6))
+        return Norm(module=module, kind="rms", eps=self.config.get("rms_norm_eps", 1e-6), offset=self.norm_offset)
 
     def attention(
         self,
@@ -98,19 +134,49 @@ class Parts:
             k_norm=self.norm(f"{module}.k_norm") if qk_norm else None,
         )
 
-    def mlp(self, layer: int, *, bias: bool = False, fused: bool = False) -> Mlp:
-        module = f"model.layers.{layer}.mlp"
+    def mlp(self, layer: int, *, bias: bool = False, fused: bool = False, name: str = "mlp", width: int = 0) -> Mlp:
+        module = f"model.layers.{layer}.{name}"
+        width = width or self.ffn
         names = ["gate_up_proj"] * 2 if fused else ["gate_proj", "up_proj"]
-        gate, up = projections([f"{module}.{name}" for name in names], [self.ffn, self.ffn], self.hidden, bias)
-        down = Projection(module=f"{module}.down_proj", rows=self.hidden, columns=self.ffn, bias=bias)
+        gate, up = projections([f"{module}.{name}" for name in names], [width, width], self.hidden, bias)
+        down = Projection(module=f"{module}.down_proj", rows=self.hidden, columns=width, bias=bias)
         return Mlp(gate=gate, up=up, down=down, activation=self.activation())
 
-    def block(self, layer: int, mixer: Attention, ffn: Mlp) -> Block:
+    def steering(self, module: str, rows: int, *, bias: bool = False) -> Projection:
+        """A small projection of the hidden state that stays in floats, such as a router."""
+        return Projection(module=module, rows=rows, columns=self.hidden, bias=bias, keep_float=True)
+
+    def experts(
+        self, layer: int, count: int, width: int, *, normalize: bool, name: str = "mlp", router: str = "gate"
+    ) -> Experts:
+        module = f"model.layers.{layer}.{name}"
+        chosen = self.config["num_experts_per_tok"]
+        if not 0 < chosen <= count:
+            raise InputError(f"config.json: num_experts_per_tok={chosen}, but there are {count} experts.", "Mend it.")
+        return Experts(
+            module=f"{module}.experts",
+            router=Router(scores=self.steering(f"{module}.{router}", count), chosen=chosen, normalize=normalize),
+            width=width,
+            activation=self.activation(),
+        )
+
+    def block(self, layer: int, mixer: Mixer, ffn: Mlp | Experts) -> Block:
         return Block(
             mixer_norm=self.norm(f"model.layers.{layer}.input_layernorm"),
             mixer=mixer,
             ffn_norm=self.norm(f"model.layers.{layer}.post_attention_layernorm"),
             ffn=ffn,
+        )
+
+    def post_normed_block(self, layer: int, mixer: Mixer, ffn: Mlp, *, pre_norms: bool) -> Block:
+        prefix = f"model.layers.{layer}"
+        return Block(
+            mixer_norm=self.norm(f"{prefix}.input_layernorm") if pre_norms else None,
+            mixer=mixer,
+            mixer_post_norm=self.norm(f"{prefix}.post_attention_layernorm"),
+            ffn_norm=self.norm(f"{prefix}.pre_feedforward_layernorm") if pre_norms else None,
+            ffn=ffn,
+            ffn_post_norm=self.norm(f"{prefix}.post_feedforward_layernorm"),
         )
 
     def decoder(self, block: Callable[[int], Block]) -> Decoder:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from pipeline.errors import UnsupportedError
-from pipeline.models.decoder import Rope, RopeKind
+from pipeline.models.pieces import Rope, RopeKind
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 _PARAMETERS = {
@@ -14,15 +14,26 @@ _PARAMETERS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
+    "proportional": {"factor"},
 }
-_YARN_RAMP = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_YARN_RAMP = {"beta_fast": 32, "beta_slow": 1}
+_STILL = 1e30  # the slowdown of a pair that does not rotate
+
+
+def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    return dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
 
 
 def describe_rope(
-    config: dict[str, Any], head_dim: int, *, interleaved: bool, partial: bool, aliases: dict[str, RopeKind]
+    config: dict[str, Any],
+    given: dict[str, Any],
+    head_dim: int,
+    *,
+    interleaved: bool,
+    partial: bool,
+    aliases: dict[str, RopeKind],
 ) -> Rope:
-    """Read the old spelling (`rope_theta`, `rope_scaling`) or the new one (`rope_parameters`)."""
-    given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    """`given` are the parameters of this RoPE. In the old spelling, some of them lie at the top of `config`."""
     kind = given.get("rope_type", given.get("type", "default"))
     if kind in aliases:
         kind = aliases[kind]
@@ -31,13 +42,13 @@ def describe_rope(
     if unknown := sorted(set(given) - _COMMON - _PARAMETERS[kind]):
         raise UnsupportedError(f"config.json: {kind} RoPE has the unknown parameter {unknown[0]}.", _supported())
     share = given.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0
-    if share != 1.0 and not partial:
+    if share != 1.0 and not partial and kind != "proportional":
         raise UnsupportedError(
             f"config.json: partial_rotary_factor={share} is not supported for {config['model_type']} models.",
             "transformers rotates whole heads in this family; remove the field if that is right for the model.",
         )
     theta = float(given.get("rope_theta", config.get("rope_theta")) or 10000.0)
-    dims = int(head_dim * share)
+    dims = head_dim if kind == "proportional" else int(head_dim * share)
     longest = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", longest)
     factor = given.get("factor") or longest / original
@@ -55,6 +66,9 @@ def describe_rope(
         slowdown = [_blend((original / length - low) / (high - low), factor) for length in wavelengths]
     elif kind == "yarn":
         slowdown, magnitude = _yarn(given, theta, dims, original, factor)
+    elif kind == "proportional":
+        rotated = int(share * head_dim // 2)
+        slowdown = [given.get("factor", 1.0)] * rotated + [_STILL] * (dims // 2 - rotated)
     elif kind == "longrope":
         slowdown = given["short_factor"]
         valid_up_to = int(original)
@@ -70,7 +84,13 @@ def describe_rope(
         factor=factor,
         original_length=int(original),
         own_ramp=any(given.get(key) not in (None, default) for key, default in _YARN_RAMP.items()),
+        fractional_ramp=not given.get("truncate", True),
     )
+
+
+def yarn_growth(factor: float, weight: float = 1.0) -> float:
+    """By how much YaRN lengthens a query or a key."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _supported() -> str:
@@ -86,15 +106,12 @@ def _yarn(given: dict[str, Any], theta: float, dims: int, original: int, factor:
     def pair_with_rotations(rotations: float) -> float:
         return dims * math.log(original / (rotations * 2 * math.pi)) / (2 * math.log(theta))
 
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first = pair_with_rotations(given.get("beta_fast") or _YARN_RAMP["beta_fast"])
     last = pair_with_rotations(given.get("beta_slow") or _YARN_RAMP["beta_slow"])
-    if given.get("truncate", _YARN_RAMP["truncate"]):
+    if given.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dims - 1)
     slowdown = [_blend(1 - (pair - first) / (last - first or 0.001), factor) for pair in range(dims // 2)]
     if given.get("mscale") and given.get("mscale_all_dim"):
-        return slowdown, growth(given["mscale"]) / growth(given["mscale_all_dim"])
-    return slowdown, growth(1)
+        return slowdown, yarn_growth(factor, given["mscale"]) / yarn_growth(factor, given["mscale_all_dim"])
+    return slowdown, yarn_growth(factor)

@@ -1,7 +1,7 @@
 """Pins every source to its content: hub repositories to a commit, local files to a hash."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json, sha256, write_json
 from pipeline.memo import remembered
 from pipeline.settings import CorpusSettings
+from pipeline.sources.configs import model_config
 from pipeline.sources.locations import as_dataset, is_hub_id, locate
 from pipeline.sources.repository import local_files, needed_files
 from pipeline.specs import Corpus, Repository
@@ -41,13 +42,16 @@ class Pins:
 
     def repository(self, source: str, revision: str | None, stem: str) -> Pinned:
         """`stem` is `model` or `adapter_model`. A hub id may end in `@revision`."""
-        config = "config.json" if stem == "model" else "adapter_config.json"
+
+        def config(names: Collection[str], read: Callable[[str], Any]) -> dict[str, Any]:
+            return model_config(names, read) if stem == "model" else read("adapter_config.json")
+
         if not is_hub_id(source):
             folder = locate(source)
             self.folders[folder] = stem
             hashes: dict[str, str | None] = {name: self.file(folder / name) for name in local_files(folder, stem)}
             pinned = Repository(source=source, commit=None, license=_card_license(folder), files=hashes)
-            return Pinned(pinned, read_json(folder / config))
+            return Pinned(pinned, config(hashes, lambda name: read_json(folder / name)))
         repo, _, own_revision = source.partition("@")
         listing = self._listing(repo, own_revision or revision or "main", "model")
 
@@ -57,9 +61,8 @@ class Pins:
             )
 
         names = dict.fromkeys(needed_files(listing["files"], read, repo, stem))
-        return Pinned(
-            Repository(source=repo, commit=listing["commit"], license=listing["license"], files=names), read(config)
-        )
+        pinned = Repository(source=repo, commit=listing["commit"], license=listing["license"], files=names)
+        return Pinned(pinned, config(names, read))
 
     def corpus(self, settings: CorpusSettings) -> Corpus:
         if (dataset := as_dataset(settings.source)) is None:

@@ -15,16 +15,13 @@ from pipeline.models.features import Feature
 from pipeline.settings import Config
 
 _DEFAULT_SEQ_LEN = 2048
+# The simulation of a rounded cache is plain attention on each layer's own keys and values.
+_NO_ROUNDED_CACHE = (Feature.ATTENTION_SOFTCAP, Feature.LEARNED_SINKS, Feature.LATENT_ATTENTION, Feature.SHARED_KV)
 
 
 def resolve_target(
     config: Config, options: EngineOptions, model_config: dict[str, Any], runtime_adapters: tuple[dict[str, Any], ...]
 ) -> Target[Any]:
-    if model_config.get("quantization_config"):
-        raise UnsupportedError(
-            f"{config.model.source} is quantized already (its config.json has a quantization_config).",
-            "Name the original model; integer weights are never rounded a second time.",
-        )
     model = describe(model_config)
     limits = _limits(options, model)
     declared = engine(options.name)
@@ -102,6 +99,11 @@ def _recipe(
                 f"Use {' or '.join(getattr(capabilities, field))}"
                 + (f"; or keep it with {others}." if others else "."),
             )
+    if asked.kv_cache != "none" and (odd := [one for one in _NO_ROUNDED_CACHE if one in model.features]):
+        raise UnsupportedError(
+            f"quantize.kv_cache={asked.kv_cache} is not built for a model with {odd[0].value}.",
+            "Set quantize.kv_cache=none.",
+        )
     if head == "int4" and model.vocab % 2:
         raise UnsupportedError(
             f"quantize.head=int4 packs pairs of rows, and this model's head has {model.vocab}.",

@@ -4,15 +4,21 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from pipeline.checkpoints.info import StoredWeights
-from pipeline.console import working
+from pipeline.console import log, working
 from pipeline.files import read_json, write_json
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.models.family import describe
+from pipeline.sources.configs import local_config
 from pipeline.sources.identity import network_config
+
+if TYPE_CHECKING:
+    from pipeline.models.separate_experts import SeparateExperts
+
+_LEAST_TOKENS = 32  # on which each expert is calibrated, in each batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +36,7 @@ class CalibrateJob:
     trust_remote_code: bool = False
 
     def stored(self) -> StoredWeights:
-        config = network_config(read_json(self.model / "config.json"))
+        config = network_config(local_config(self.model))
         return StoredWeights(
             layout=self.requirements.layout, recipe=self.recipe, model=describe(config), model_config=config
         )
@@ -40,7 +46,9 @@ def calibrate(job: CalibrateJob) -> None:
     """Write the weights, the config and `checkpoint.json` into the folder `job.output`."""
     from transformers.pytorch_utils import Conv1D
 
-    from pipeline.models.loading import end_modules, load_model, merge_adapters
+    from pipeline.models.adapting import merge_adapters
+    from pipeline.models.loading import end_modules, load_model
+    from pipeline.models.separate_experts import separate_experts
 
     stored = job.stored()
     with working("Loading the model"):
@@ -49,17 +57,25 @@ def calibrate(job: CalibrateJob) -> None:
     # ModelOpt would otherwise look for the source folder, and copy its files and its remote code along.
     model.name_or_path = model.config._name_or_path = ""
     stored = replace(stored, ends=end_modules(model))
+    notes = [*stored.model.notes, *_unused_note(model.unused_tensors)]
+    layers = separate_experts(model, stored.model, copy=True)
+    if stored.model.blocks:
+        model._weight_conversions = []  # tensors are saved under the names of their modules, as described
     if job.recipe.rounds:
         # ModelOpt wraps a function that we never call in torch.compile, and so would import all of Inductor.
         with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
             from pipeline.quantization.calibration import export_model, quantize_model
 
+        for layer in layers:
+            layer.least_tokens = _LEAST_TOKENS
         folds = quantize_model(model, stored.model, job.recipe, job.windows, job.requirements.unsmoothed)
+        if job.recipe.preset.calibrated:
+            notes += _unreached_note(layers)
         if job.requirements.kv_scales == "one":
             _reset_kv_scales(model)
-        stored = replace(stored, schemes=export_model(model, job.recipe, folds, job.output))
+        stored = replace(stored, schemes=export_model(model, stored.model, job.recipe, folds, job.output))
     else:
-        model.save_pretrained(job.output, max_shard_size="2GB")
+        model.save_pretrained(job.output, max_shard_size="2GB", save_original_format=not stored.model.blocks)
         conv1d = tuple(name for name, module in model.named_modules() if isinstance(module, Conv1D))
         stored = replace(stored, transposed=conv1d)
     (job.output / "generation_config.json").unlink(missing_ok=True)
@@ -68,7 +84,29 @@ def calibrate(job: CalibrateJob) -> None:
     config = portable_config(network_config(read_json(job.output / "config.json"))) | {"tie_word_embeddings": tied}
     write_json(job.output / "config.json", config)
     config.pop("quantization_config", None)
-    replace(stored, model=replace(stored.model, tied=tied), model_config=config).write(job.output)
+    for note in notes[len(stored.model.notes) :]:
+        log.warning("%s", note)
+    replace(stored, model=replace(stored.model, tied=tied), model_config=config, notes=tuple(notes)).write(job.output)
+
+
+def _unused_note(names: list[str]) -> list[str]:
+    note = f"The source has {len(names)} tensor(s) that the model does not use, such as"
+    return [f"{note} {names[0]}."] if names else []
+
+
+def _unreached_note(layers: "list[SeparateExperts]") -> list[str]:
+    unreached = [
+        f"expert {index} of mixture {number}"
+        for number, layer in enumerate(layers)
+        for index, _ in enumerate(layer.children())
+        if index not in layer.reached
+    ]
+    if not unreached:
+        return []
+    return [
+        f"No calibration token was routed to {len(unreached)} expert(s), such as {unreached[0]}. They were calibrated "
+        "on other tokens of their layer. Raise quantize.calib.size, or give more varied text."
+    ]
 
 
 def _reset_kv_scales(model: Any) -> None:

@@ -11,6 +11,7 @@ from pipeline.checkpoints.reader import Checkpoint
 from pipeline.files import link_files, read_json, write_json
 from pipeline.formats import FLOAT, UNIFIED, Quantization
 from pipeline.quantization.head import round_head
+from pipeline.sources.configs import local_config
 from pipeline.sources.identity import token_settings
 from pipeline.sources.repository import read_origin
 from pipeline.text.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ def finish_checkpoint(
 ) -> None:
     """The head's format, the tokenizer, the end tokens and where the model came from."""
     stored = StoredWeights.read(calibrated)
-    tokens = token_settings(read_json(model / "config.json"))
+    tokens = token_settings(local_config(model))
     link_files(calibrated, output)
     tokenizer.write(output)
     info = CheckpointInfo(

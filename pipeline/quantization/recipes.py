@@ -41,7 +41,10 @@ def modelopt_config(recipe: Quantization, disabled: Sequence[str]) -> dict[str, 
 
 
 def excluded_modules(patterns: Sequence[str], linears: Sequence[str], model: Model) -> list[str]:
-    """The layers that `quantize.exclude` spares, with their siblings: engines run q, k and v as one product."""
+    """The layers that `quantize.exclude` spares, with their siblings.
+
+    Engines run q, k and v as one product, and so all experts of a layer.
+    """
     spared: set[str] = set()
     for pattern in patterns:
         matches = {name for name in linears if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}
@@ -52,7 +55,10 @@ def excluded_modules(patterns: Sequence[str], linears: Sequence[str], model: Mod
             )
         spared |= matches
     for block in model.blocks:
-        for _, siblings in block.normed_inputs:
-            if spared.intersection(siblings.modules):
-                spared.update(siblings.modules)
+        groups = [siblings.quantized for siblings in block.siblings]
+        if block.experts:
+            groups.append([expert.down.module for expert in block.experts.routed])
+        for group in groups:
+            if spared.intersection(group):
+                spared.update(group)
     return sorted(spared)

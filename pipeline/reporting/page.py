@@ -73,7 +73,8 @@ def sparing(layers: list[dict[str, Any]], excluded: tuple[str, ...]) -> list[tup
     head = [layer for layer in layers[:_LAYERS_SHOWN] if layer not in blocks]
     overrides = []
     if worst := blocks[:_LAYERS_SPARED]:
-        names = [*map(json.dumps, excluded), *(layer["layer"] for layer in worst)]
+        names = [*excluded, *(layer["layer"] for layer in worst)]
+        names = [json.dumps(name) if name in excluded or "*" in name else name for name in names]
         overrides.append((f"quantize.exclude=[{','.join(names)}]", sum(layer["share"] for layer in worst)))
     return overrides + [("quantize.head=none", layer["share"]) for layer in head]
 

@@ -30,6 +30,7 @@ def summary(report: Report, files: dict[str, Path]) -> str:
     for skipped in report.verdict.not_run:
         reasons.setdefault(skipped.reason, []).append(skipped.name)
     rows += [("not run", f"{', '.join(names)}: {reason}") for reason, names in reasons.items()]
+    rows += [("note", _printable(note)) for note in manifest.notes]
     rows += [("warning", _printable(warning)) for warning in report.verdict.warnings]
     title = f"{report.name}, {manifest.recipe.format}, on {manifest.engine}"
     return "\n".join([title, *(f"  {label:<8}{text}" for label, text in rows)]) + "\n"

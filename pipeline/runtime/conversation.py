@@ -110,9 +110,13 @@ class Conversation:
         self.reset()
 
     @property
+    def eviction_obstacle(self) -> str | None:
+        return self._stepper.eviction_obstacle if self._stepper else Stepper.eviction_obstacle
+
+    @property
     def mode(self) -> str:
         """`evict` moves the cache in place. `reprefill`, which is slower, computes the kept tokens again."""
-        return "evict" if self._stepper and self._stepper.evicts else "reprefill"
+        return "reprefill" if self.eviction_obstacle else "evict"
 
     def reset(self) -> None:
         self.window = Window(*self._shape)

@@ -21,9 +21,13 @@ class Stepper(ABC):
     only stay valid until the next call.
     """
 
-    evicts = False
+    eviction_obstacle: str | None = "this engine cannot move its cache"  # None if it implements `evict`
     prompt_table = False
     threads: int | None = None  # see `Runner.threads`
+
+    @property
+    def evicts(self) -> bool:
+        return self.eviction_obstacle is None
 
     @abstractmethod
     def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
@@ -49,7 +53,7 @@ class Stepper(ABC):
 
     def evict(self, keep: int, drop: int) -> None:
         """Remove `drop` tokens after the first `keep` of the only row, and move the rest back by `drop` positions."""
-        raise UnsupportedError("This engine cannot evict tokens from its cache.")
+        raise UnsupportedError(f"No token can be evicted: {self.eviction_obstacle}.", "Feed the kept tokens again.")
 
     def memory_mb(self) -> float | None:
         """See `Runner.memory_mb`."""

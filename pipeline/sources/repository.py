@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import InputError
 from pipeline.files import read_json
+from pipeline.sources.configs import QUANTIZER_FILE
 
 if TYPE_CHECKING:
     from pipeline.sources.origin import Origin
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 ORIGIN_FILE = "origin.json"
 _SUPPORT = (
     "config.json",
+    QUANTIZER_FILE,
     "adapter_config.json",
     "generation_config.json",
     "tokenizer.json",

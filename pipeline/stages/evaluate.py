@@ -20,7 +20,8 @@ from pipeline.formats import UNIFIED
 from pipeline.goldens.arrays import Batch, read_batches
 from pipeline.goldens.conversation import read_conversation
 from pipeline.manifest import Manifest, read_manifest
-from pipeline.models.loading import load_model, merge_adapters
+from pipeline.models.adapting import merge_adapters
+from pipeline.models.loading import load_model
 from pipeline.results import NotRun
 from pipeline.specs import EvaluateSpec, Original
 from pipeline.text.source_tokenizer import source_end_ids, source_tokenizer

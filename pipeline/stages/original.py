@@ -1,7 +1,8 @@
 """The workspace's original model under transformers, for the stages that run it."""
 
 from pipeline.console import working
-from pipeline.models.loading import attach_adapters, load_model, merge_adapters
+from pipeline.models.adapting import attach_adapters, merge_adapters
+from pipeline.models.loading import load_model
 from pipeline.runtime.original import OriginalRunner
 from pipeline.specs import Original
 from pipeline.workspace import MODEL, adapter_folders

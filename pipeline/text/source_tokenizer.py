@@ -53,7 +53,10 @@ def source_end_ids(folder: Path, tokenizer: Encoder, extra: Sequence[int]) -> se
         return set(end_ids(folder, tokenizer, tuple(extra)))  # type: ignore[arg-type]
     found = {tokenizer.loaded.eos_token_id, *extra}
     for path in (folder / "config.json", folder / "generation_config.json"):
-        named = read_json(path).get("eos_token_id") if path.exists() else None
+        settings = read_json(path) if path.exists() else {}
+        named = settings.get("eos_token_id")
+        if named is None:
+            named = (settings.get("text_config") or {}).get("eos_token_id")
         found.update(named if isinstance(named, list) else [named])
     if tokenizer.chat_template == TEMPLATES["chatglm3"]:
         found.update(map(tokenizer.vocabulary().get, ("<|user|>", "<|observation|>")))

@@ -8,6 +8,7 @@ import tokenizers
 
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import read_json
+from pipeline.sources.configs import local_config
 from pipeline.specs import TokenizerSettings
 from pipeline.text.sentencepiece_import import read_sentencepiece, start_with
 from pipeline.text.templates import TEMPLATES
@@ -60,8 +61,9 @@ def configured_tokenizer(folder: Path, settings: TokenizerSettings) -> Tokenizer
 def end_ids(folder: Path, tokenizer: Tokenizer, extra: tuple[int, ...] = ()) -> tuple[int, ...]:
     """Every token that ends an answer, from the model's files and `extra`. The model's main one comes first."""
     found: list[int] = []
-    for name in ("generation_config.json", "config.json"):
-        given = _optional_json(folder / name).get("eos_token_id")
+    config = local_config(folder) if (folder / "config.json").exists() else {}
+    for settings in (_optional_json(folder / "generation_config.json"), config):
+        given = settings.get("eos_token_id")
         found += given if isinstance(given, list) else [] if given is None else [given]
     own = [tokenizer.special_id("eos_token")]
     if tokenizer.chat_template == TEMPLATES["chatglm3"]:

@@ -21,7 +21,8 @@ from pipeline.engines.tensorrt_llm.install import Install, find_install
 from pipeline.engines.tensorrt_llm.options import Options
 from pipeline.errors import EnginesmithError, UnsupportedError
 from pipeline.files import read_json, write_json
-from pipeline.models.loading import attach_adapters, load_model
+from pipeline.models.adapting import attach_adapters
+from pipeline.models.loading import load_model
 from pipeline.planning.composition import compose_params
 from pipeline.planning.target import resolve_target
 from pipeline.quantization import export

@@ -1,5 +1,6 @@
 """What every engine must do, on tiny models, against transformers and PEFT. Choose one with `-k`."""
 
+import os
 import shutil
 from dataclasses import replace
 
@@ -56,6 +57,7 @@ def model_of(zoo, case):
 _TENSORRT_LLM_REFUSES = {
     "yarn": "yarn",
     "beta_fast": "yarn",
+    "truncate": "yarn",
     "partial_rotary_factor": "partial_rotary_factor",
     "sliding_window": "sliding_window=9",
     "attention_bias": "attention_bias",
@@ -72,6 +74,11 @@ REFUSED = {
         "sliding_window": "sliding_window=9",
         "hidden_act": "hidden_act",
         "activation_function": "activation_function",
+        "swiglu_limit": "swiglu_limit",
+        "mlp_only_layers": "blocks that differ",
+        "rope_interleave": "neighbouring channels",
+        "linear_value_head_dim": "linear_value_head_dim",
+        "conv_bias": "conv_bias",
     },
     "tensorrt_llm": _TENSORRT_LLM_REFUSES,
 }
@@ -82,14 +89,7 @@ def variants(target):
 
 
 def computed(target):
-    """Each family runs on the default engine, and on those that have a graph of their own for it.
-
-    An engine that writes its graph from the description needs only models that have each feature between them.
-    """
-    built = [case for case in variants(target) if case not in REFUSED[target.engine]]
-    if target.engine == "openvino" or target.takes.families:
-        return families(target.takes) + built
-    return ["llama", "qwen3", "gpt2", "chatglm", *built]
+    return families(target.takes) + [case for case in variants(target) if case not in REFUSED[target.engine]]
 
 
 def really_computed(target):
@@ -132,10 +132,16 @@ def test_an_engine_refuses_by_name_the_variants_that_it_cannot_compute_and_no_ot
     assert [case for case, words in expected.items() if words not in refusals[case]] == []
 
 
+def some(takes, *chosen):
+    """Those of these families that the engine takes. TEST_FAMILIES=all asks for every one instead."""
+    return [family for family in families(takes) if family in chosen or os.environ.get("TEST_FAMILIES") == "all"]
+
+
 def formats_and_families(takes):
-    """Each format on Llama, and AWQ, which moves the most tensors, on each other way to store the projections."""
-    others = [f"{family}-int4_awq" for family in ("phi3", "gpt2", "chatglm") if family in families(takes)]
-    return [f"llama-{name}" for name in takes.formats if name != "none"] + others
+    """Each format on Llama and on experts, and AWQ, which moves the most tensors, on each other kind of block."""
+    blocks = ("phi3", "gpt2", "chatglm", "gemma4_text", "olmo2", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "lfm2")
+    cases = [f"{family}-{name}" for family in some(takes, "llama", "qwen2_moe") for name in takes.formats[1:]]
+    return list(dict.fromkeys(cases + [f"{family}-int4_awq" for family in some(takes, *blocks)]))
 
 
 STORED_AS = {"int8_sq": "int8", "int4_awq": "int4", "w4a8_awq": "int4"}
@@ -152,8 +158,8 @@ def test_each_format_is_read_back_as_exported(zoo, target, case):
     with open_engine(engine) as runner:
         assert kl(simulated_logits(checkpoint), runner.score(TEXT)) < limit
     stored = Checkpoint(checkpoint)
-    kinds = {stored.module(linear.module).kind for block in stored.model.blocks for linear in block.modules}
-    assert kinds == {STORED_AS.get(name, name)}
+    for linear in (linear for block in stored.model.blocks for linear in block.modules):
+        assert stored.module(linear.module).kind == ("float" if linear.keep_float else STORED_AS.get(name, name))
 
 
 def test_several_end_tokens_end_answers_and_beams_early(zoo, target):
@@ -238,11 +244,19 @@ def test_a_moved_engine_runs_and_a_flipped_byte_is_caught(zoo, target, tmp_path)
         open_engine(folder)
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+def adapted_families(takes):
+    return some(takes, "llama", "phi3", "gemma4_text", "deepseek_v3", "qwen3_5_moe_text")
+
+
+@pytest.mark.parametrize(("target", "family"), each(adapted_families))
 def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
     needs(target, "runtime_lora")
     model = zoo.model(family)
     built, other = zoo.adapter(model), zoo.adapter(model, seed=1)
+    if (target.engine, family) == ("llama_cpp", "deepseek_v3"):
+        with pytest.raises(UnsupportedError, match="no adapter to latent attention"):
+            target.build(zoo, model, adapters=(built,))
+        return
     folder = target.build(zoo, model, adapters=(built,))[0]
     mixed = [replace(prompt, adapter=uid) for prompt, uid in zip(PROMPTS, (0, -1, 0, -1), strict=True)]
     for adapter, lora_dirs in ((built, ()), (other, (other,))):
@@ -255,20 +269,23 @@ def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
             assert beams(runner, mixed, GREEDY) == beams(oracle, mixed, GREEDY)
 
 
-def test_a_runtime_adapter_over_awq_equals_the_simulation(zoo, target):
+@pytest.mark.parametrize(("target", "family"), each(lambda takes: some(takes, "llama", "qwen3_5_moe_text")))
+def test_a_runtime_adapter_over_awq_equals_the_simulation(zoo, target, family):
     needs(target, "runtime_lora")
     if not target.takes.attention_sinks:
         pytest.skip("only engines that step through our loop rescale adapters for AWQ")
-    model = zoo.model()
+    model = zoo.model(family)
     adapter = zoo.adapter(model)
     folder, checkpoint = target.build(zoo, model, recipe_for("int4_awq"), adapters=(adapter,))
     with open_engine(folder) as runner:
         assert kl(simulated_logits(checkpoint, [adapter]), runner.score(replace(TEXT, adapter=0))) < target.weights_kl
 
 
-def test_a_merged_adapter_equals_unmerged_peft(zoo, target):
-    model = zoo.model()
-    adapter = zoo.adapter(model)
+@pytest.mark.parametrize(("target", "family"), each(lambda takes: some(takes, "llama", "qwen2_moe")))
+def test_a_merged_adapter_equals_unmerged_peft(zoo, target, family):
+    model = zoo.model(family)
+    experts = ["experts.gate_up_proj", "experts.down_proj"] if "moe" in family else None
+    adapter = zoo.adapter(model, target_parameters=experts)
     expected = zoo.original(model, [adapter]).score(replace(TEXT, adapter=0))
     with open_engine(target.build(zoo, model, merged=(adapter,))[0]) as runner:
         np.testing.assert_allclose(runner.score(TEXT), expected, atol=target.logit_tolerance)
@@ -304,7 +321,10 @@ def with_one_attention(model, layer, folder):
     return folder
 
 
-@pytest.mark.parametrize(("family", "layer"), [("llama", 1), ("chatglm", 0), ("smollm3", 2), ("smollm3", 3)])
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [("llama", 1), ("chatglm", 0), ("smollm3", 2), ("smollm3", 3), ("gemma4_text", 1), ("deepseek_v3", 1)],
+)
 def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family, layer, tmp_path):
     """Where one layer attends, a cached key depends on its own token alone, so the two must agree."""
     needs(target, "attention_sinks")
@@ -312,6 +332,10 @@ def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family, 
     oracle, (tokens,) = zoo.original(model), tiny.token_rows([64], seed=5)
     with open_engine(target.build(zoo, model)[0]) as runner:
         stepper, kept = runner.stepper, tokens[:16]
+        if (target.engine, family) == ("llama_cpp", "gemma4_text"):
+            with pytest.raises(UnsupportedError, match="sliding window"):
+                stepper.evict(4, 3)
+            return
         stepper.start(1)
         stepper.extend([kept])
         for start in range(16, 64, 3):
@@ -320,3 +344,11 @@ def test_eviction_equals_a_fresh_pass_over_the_kept_tokens(zoo, target, family, 
             kept = kept[:4] + kept[7:] + new
             expected = oracle.score(Prompt(kept))[-3:]
             np.testing.assert_allclose(stepper.extend_scoring(new), expected, atol=target.logit_tolerance)
+
+
+def test_a_recurrent_state_refuses_eviction_by_name(zoo, target):
+    needs(target, "attention_sinks")
+    with open_engine(target.build(zoo, zoo.model("lfm2"))[0]) as runner:
+        runner.stepper.extend(tiny.token_rows([16]))
+        with pytest.raises(UnsupportedError, match="recurrent state"):
+            runner.stepper.evict(4, 3)

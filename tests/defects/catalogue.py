@@ -10,6 +10,7 @@ PAGED = "engines.openvino.paged:PagedStepper"
 PAGES = "engines.openvino.pages:Pages"
 COMPILED = "engines.openvino.compiled:CompiledStepper"
 GRAPH = "engines.openvino.graph:DecoderGraph"
+ATTENTION = "engines.openvino.attention:AttentionWriter"
 LLAMA_CPP = "engines.llama_cpp"
 TENSORRT_LLM = "engines.tensorrt_llm.runner:TensorRtLlmRunner"
 TOKENIZER = "text.tokenizer:Tokenizer"
@@ -24,10 +25,10 @@ def after_export(statement):
 
 # fmt: off
 GENERATION = [
-    Defect("padding is attended to", "openvino", "build", f"{GRAPH}._attention_mask",
-           ("ops.not_equal(self.mask, ints(0))", "ops.not_equal(self.mask, ints(7))"), "generation.stateful"),
-    Defect("the graph does not follow beam_idx", "openvino", "build", f"{GRAPH}._cached",
-           ("self.beams, ints(0))", "ops.multiply(self.beams, np.int32(0)), ints(0))"), "generation.stateful"),
+    Defect("padding is attended to", "openvino", "build", f"{ATTENTION}._attention_mask",
+           ("(self.writer.mask, ints(0))", "(self.writer.mask, ints(7))"), "generation.stateful"),
+    Defect("the graph does not follow beam_idx", "openvino", "build", "engines.openvino.writer:Writer.state",
+           ("self.beams, ints(0))", "ops.subtract(self.beams, self.beams), ints(0))"), "generation.stateful"),
     Defect("a row reads its neighbour's pages", "openvino", "golden", f"{PAGES}._take",
            ("for table in self.tables for", "for table in self.tables[-1:] for"), "generation.batch"),
     Defect("beams write to one page", "openvino", "golden", f"{PAGES}.reorder",
@@ -80,7 +81,7 @@ GENERATION = [
     Defect("beams share one slot", "aoti", "golden", "engines.aoti.cache:KvCache.reorder",
            ("free.pop() if source in self.slots else source", "source"), "generation.beams"),
     Defect("earlier requests leave tokens in the cache", "aoti", "golden", "engines.aoti.cache:KvCache.start",
-           ("self._sinks: Tensor | None = None",
+           ("self._sinks: dict[int, Tensor] = {}",
             "self.lengths[0] = 2 * (self.__dict__.setdefault('uses', []).append(0) or len(self.uses) > 30)"),
            "generation.state"),
     Defect("the rows of a batch are swapped", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._generate",
@@ -115,7 +116,7 @@ TEXT = [
 FAR_POSITIONS = [
     Defect("positions stop counting at 200", "openvino", "golden", f"{PAGED}._infer",
            ("pages.lengths)], dtype=np.int64)", "pages.lengths)], dtype=np.int64).clip(max=200)"), "far."),
-    Defect("attention reaches back 128 tokens", "stateful", "build", f"{GRAPH}._attention_mask",
+    Defect("attention reaches back 128 tokens", "stateful", "build", f"{ATTENTION}._attention_mask",
            ("if window:", "if window := 128:"), "far."),
     Defect("a long text is refused", "llama_cpp", "golden", f"{LLAMA_CPP}.runner:LlamaStepper._append",
            ("self._window and end > self._window", "end > 200"), "far"),
@@ -138,8 +139,8 @@ WEIGHTS = [
                      "rope = dict(rope)"), "weights.config"),
     Defect("the reader swaps the nibbles", "openvino", "build", "checkpoints.linear:unpack_int4",
            ("((signed << 4) >> 4, signed >> 4)", "(signed >> 4, (signed << 4) >> 4)"), "weights.modules"),
-    Defect("the graph subtracts a layer's MLP", "openvino", "build", f"{GRAPH}.model",
-           ("x = ops.add(x, self._mlp(", "x = (ops.subtract if layer else ops.add)(x, self._mlp("), "engine.kl"),
+    Defect("the graph subtracts a layer's MLP", "openvino", "build", f"{GRAPH}._block",
+           ("writer.norm(fed,", "writer.norm(ops.negative(fed) if layer else fed,"), "engine.kl"),
     Defect("the rows of q and k are not reordered", "llama_cpp", "build", f"{LLAMA_CPP}.folding:RowGains._row_order",
            ('role not in ("q", "k")', "True"), "engine.kl"),
     Defect("llama.cpp quantizes a file without a layer", "gguf_type", "build", f"{LLAMA_CPP}.tensors:add_linear",
@@ -156,7 +157,7 @@ ADAPTERS = [
            ("np.float32(gain)", "np.float32(0.9 * gain)"), "adapters.0.effect"),
     Defect("the adapter's keys are dropped", "llama_cpp", "build", f"{LLAMA_CPP}.adapters:convert_adapters",
            ("if delta :=", 'if role != "k" and (delta := adapter.delta(block.linears[role])):  #'), "adapters.0."),
-    of_quantization("an adapter is not merged", "merged", "calibrate", "models.loading:merge_adapters",
+    of_quantization("an adapter is not merged", "merged", "calibrate", "models.adapting:merge_adapters",
                     ("merge_and_unload()", "unload()"), "adapters.merged"),
     Defect("requests lose their adapter", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._request",
            ('"adapter": prompt.adapter', '"adapter": BASE'), "adapters.0."),

@@ -5,13 +5,16 @@ import re
 from dataclasses import dataclass, field, replace
 
 import pytest
+import torch
 
 from pipeline.engines import registry
 from pipeline.errors import UnsupportedError
-from tests.support import tensorrt_llm_standin
+from pipeline.files import read_json
+from tests.support import eager_aoti, tensorrt_llm_standin
 from tests.support.zoo import engine_options
 
 REAL_TENSORRT_LLM = os.environ.get("TEST_TENSORRT_LLM") == "real"
+_COMPILED = ("llama", "qwen2", "qwen3", "phi3", "gpt2", "chatglm", "smollm3", "granitemoe")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,17 @@ class EngineUnderTest:
 
     def build(self, zoo, model, recipe=None, **more):
         return zoo.build(self.engine, model, recipe, **self.options | more)
+
+
+class AotiUnderTest(EngineUnderTest):
+    """On a CPU, only some families are compiled, unless TEST_AOTI=compiled asks for all."""
+
+    def build(self, zoo, model, recipe=None, **more):
+        compiled = os.environ.get("TEST_AOTI") == "compiled" or torch.cuda.is_available()
+        if compiled or read_json(model / "config.json")["model_type"] in _COMPILED:
+            return super().build(zoo, model, recipe, **more)
+        with eager_aoti.building():
+            return super().build(zoo, model, recipe, **more)
 
 
 class TensorRtLlmUnderTest(EngineUnderTest):
@@ -55,7 +69,7 @@ class TensorRtLlmUnderTest(EngineUnderTest):
 TARGETS = {
     "openvino": EngineUnderTest("openvino"),
     "openvino.stateful": EngineUnderTest("openvino", {"paged_attention": False}),
-    "aoti": EngineUnderTest("aoti"),
+    "aoti": AotiUnderTest("aoti"),
     # ggml looks GELU up in a 16-bit table, and its integer kernels round activations to 8 bits.
     "llama_cpp": EngineUnderTest("llama_cpp", logit_tolerance=5e-3, weights_kl=2e-3),
     "tensorrt_llm.tensorrt": TensorRtLlmUnderTest(

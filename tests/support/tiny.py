@@ -31,6 +31,27 @@ _SIZES = {
     "eos_token_id": END,
     "pad_token_id": END,
 }
+_WINDOW = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _SIZES | _WINDOW | {"head_dim": 32}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.8,
+}
+_CHOICES = {"num_experts_per_tok": 2, "intermediate_size": 64 * WIDTH}
+_QWEN_EXPERTS = _CHOICES | {"num_experts": 6, "moe_intermediate_size": 32 * WIDTH}
+_QWEN3_5 = _SIZES | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_conv_kernel_dim": 3,
+}
+_SHORT = {"original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 8.0} | _SHORT
 CONFIGS = {
     "llama": _SIZES | {"tie_word_embeddings": True, "rope_theta": 5000.0},
     "mistral": _SIZES | {"sliding_window": None, "head_dim": 32},
@@ -40,6 +61,30 @@ CONFIGS = {
     "smollm3": _SIZES | {"num_hidden_layers": 4, "rope_theta": 5000.0},
     "gpt2": {"vocab_size": VOCAB, "n_embd": 64 * WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 256}
     | {"bos_token_id": 1, "eos_token_id": END},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "gemma4_text": _GEMMA
+    | {"num_hidden_layers": 4, "layer_types": 2 * _WINDOW["layer_types"], "num_kv_shared_layers": 2}
+    | {"head_dim": 16, "global_head_dim": 32, "use_double_wide_mlp": True, "final_logit_softcapping": 6.0}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB},
+    "granite": _SIZES | _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "olmo2": _SIZES | {"rope_theta": 5000.0},
+    "olmo3": _SIZES | _WINDOW | {"rope_scaling": YARN},
+    "ministral3": _SIZES | {"head_dim": 32, "rope_parameters": YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.5}},
+    "granitemoe": _SIZES | _MULTIPLIERS | _CHOICES | {"num_local_experts": 6, "tie_word_embeddings": True},
+    "qwen2_moe": _SIZES | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 96 * WIDTH},
+    "qwen3_moe": _SIZES | _QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "mixtral": _SIZES | _CHOICES | {"num_local_experts": 4},
+    "olmoe": _SIZES | _CHOICES | {"num_experts": 6, "num_experts_per_tok": 3, "num_key_value_heads": 4},
+    "gpt_oss": _GEMMA | _CHOICES | {"num_local_experts": 6, "rope_parameters": YARN | {"rope_theta": 1e4}},
+    "deepseek_v3": _SIZES
+    | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 1}
+    | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16, "moe_intermediate_size": 32 * WIDTH}
+    | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "n_shared_experts": 2}
+    | {"routed_scaling_factor": 1.5, "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32 * WIDTH},
+    "lfm2": _SIZES | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "conv_L_cache": 4},
 }
 CHATGLM = {
     "model_type": "chatglm",
@@ -64,10 +109,8 @@ CHATGLM = {
     "torch_dtype": "float32",
 }
 FAMILIES = (*CONFIGS, "chatglm")
-_SHORT = {"original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _SHORT
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4}
-YARN = {"rope_type": "yarn", "factor": 8.0} | _SHORT
 # A family, and changes to its config that give it features which no model of CONFIGS has.
 VARIANTS = {
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
@@ -94,6 +137,22 @@ VARIANTS = {
     "hidden_act": ("llama", {"hidden_act": "gelu"}),
     "activation_function": ("gpt2", {"activation_function": "relu", "n_inner": 96}),
     "scale_attn": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
+    "attention_k_eq_v": (
+        "gemma4_text",
+        {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+            "num_kv_shared_layers": 0,
+        },
+    ),
+    "truncate": ("llama", {"rope_scaling": YARN | {"truncate": False}}),
+    "swiglu_limit": ("gpt_oss", {"swiglu_limit": 1.0}),
+    "mlp_only_layers": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "q_lora_rank": ("deepseek_v3", {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
+    "rope_interleave": ("deepseek_v3", {"rope_interleave": False, "v_head_dim": 48, "rms_norm_eps": 0.01}),
+    "linear_value_head_dim": ("qwen3_5_text", {"linear_value_head_dim": 16}),
+    "conv_bias": ("lfm2", {"conv_bias": True}),
 }
 
 
@@ -146,9 +205,11 @@ def sentencepiece_model():
 def random_weight(name, shape, generator):
     """Large enough that logits are far from flat, with norms and biases that matter."""
     noise = torch.randn(shape, generator=generator)
-    if len(shape) == 2:
-        return noise * (0.15 / WIDTH**0.5)
-    return noise * 0.1 if name.endswith("bias") else 1 + noise * 0.2
+    if name.endswith("bias"):
+        return noise * 0.1
+    if len(shape) > 1:
+        return noise * (0.5 if "conv" in name and len(shape) == 3 else 0.15 / WIDTH**0.5)
+    return noise * 0.2 + (-2 if name.endswith("A_log") else 1)  # a slow decay, so that a state matters
 
 
 def make_model(folder, family="llama", seed=0, dtype=torch.float32, **changes):
@@ -161,6 +222,9 @@ def make_model(folder, family="llama", seed=0, dtype=torch.float32, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         weight.data = random_weight(name, weight.shape, generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.data = random_weight(name, buffer.shape, generator)
     model.to(dtype).save_pretrained(folder)
     if family in ("mistral", "phi3"):
         (folder / "tokenizer.model").write_bytes(sentencepiece_model())

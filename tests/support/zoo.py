@@ -12,8 +12,9 @@ from pipeline.engines.building import build_engine
 from pipeline.files import read_json
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
+from pipeline.models.adapting import attach_adapters
 from pipeline.models.family import describe
-from pipeline.models.loading import attach_adapters, load_model
+from pipeline.models.loading import load_model
 from pipeline.planning.presets import DEFAULTS, PACKAGED
 from pipeline.quantization.export import CalibrateJob, calibrate
 from pipeline.quantization.standalone import make_checkpoint

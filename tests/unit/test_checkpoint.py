@@ -21,8 +21,9 @@ from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.files import read_json
 from pipeline.formats import Scheme
 from pipeline.models.adapter_config import check_adapter_config
+from pipeline.models.adapting import attach_adapters
 from pipeline.models.family import describe
-from pipeline.models.loading import attach_adapters, load_model
+from pipeline.models.loading import load_model
 from pipeline.models.lora import read_adapter
 from pipeline.quantization.calibration import quantize_model
 from pipeline.quantization.recipes import modelopt_config

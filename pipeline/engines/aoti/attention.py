@@ -22,17 +22,23 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def attend(
-    qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, decoding: bool, softcap: float = 0.0
+    qkv: Tensor,
+    step: LayerInputs,
+    settings: Tensor,
+    setup: Setup,
+    decoding: bool,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Apply RoPE, write keys and values to the cache, and attend.
 
     `qkv` is float32 [parts, rows, new, heads + 2 * kv_heads, head_dim]. Returns float32 [rows, new, heads * head_dim].
-    The cache holds keys and values divided by their scales.
+    The cache holds keys and values divided by their scales. `sinks` has a score for each head.
     """
     if setup.cuda:
         from pipeline.engines.aoti.attention_kernels import attend_one, attend_several
 
-        return (attend_one if decoding else attend_several)(qkv.contiguous(), step, settings, setup, softcap)
+        return (attend_one if decoding else attend_several)(qkv.contiguous(), step, settings, setup, softcap, sinks)
     kv_heads = setup.cache_shape[2]
     scale, window, key_scale, value_scale = settings.unbind()
     query, key, value = qkv.sum(0).split([qkv.shape[3] - 2 * kv_heads, kv_heads, kv_heads], 2)
@@ -51,9 +57,14 @@ def attend(
     query = (rotate(query, cos, sin) * (scale * key_scale)).transpose(1, 2)  # [rows, heads, new, head_dim]
     distance = step.positions[:, None, :, None] - step.span
     mask = torch.where((distance >= 0) & (distance < window), 0.0, -torch.inf)
-    if softcap:
+    if softcap or sinks is not None:
         keys, values = (part.repeat_interleave(query.shape[1] // kv_heads, 1) for part in (keys, values))
-        mixed = (softcap * torch.tanh(query @ keys.mT / softcap) + mask).softmax(-1) @ values
+        scores = query @ keys.mT
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + mask
+        log_total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            log_total = torch.logaddexp(log_total, sinks[:, None, None])
+        mixed = (scores - log_total).exp() @ values
     else:
         mixed = functional.scaled_dot_product_attention(query, keys, values, mask, scale=1.0, enable_gqa=True)
     return (mixed * value_scale).transpose(1, 2).flatten(2)

@@ -16,7 +16,9 @@ _BLOCKS = 256
 _MOST_SPLITS = 16
 
 
-def attend_one(qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
+def attend_one(
+    qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, softcap: float, sinks: Tensor | None
+) -> Tensor:
     """One new token in each row. A row's past is split among several blocks, whose results are merged by weight."""
     parts, rows, _, _, dim = qkv.shape
     kv_heads = setup.cache_shape[2]
@@ -33,11 +35,15 @@ def attend_one(qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, s
     )
     # At the full shape, the merge is one kernel rather than two.
     log_weights = log_weights.expand_as(mixed)
-    probs = (log_weights - log_weights.amax(0)).exp()
-    return ((mixed * probs).sum(0) / probs.sum(0)).flatten(1)[:, None]
+    peak = log_weights.amax(0)
+    probs = (log_weights - peak).exp()
+    total = probs.sum(0) if sinks is None else probs.sum(0) + (sinks[:, None] - peak).exp()
+    return ((mixed * probs).sum(0) / total).flatten(1)[:, None]
 
 
-def attend_several(qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, softcap: float) -> Tensor:
+def attend_several(
+    qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setup, softcap: float, sinks: Tensor | None
+) -> Tensor:
     """Consecutive tokens of one row."""
     _, _, new, _, dim = qkv.shape
     kv_heads = setup.cache_shape[2]
@@ -48,7 +54,7 @@ def attend_several(qkv: Tensor, step: LayerInputs, settings: Tensor, setup: Setu
     queries = 32
     wrap_triton(_store)[new, kv_heads](*inputs, *constants[:6], num_warps=1)
     wrap_triton(_attend_several)[(new + queries - 1) // queries, heads](
-        *inputs, mixed, new, *constants, queries, num_warps=4, num_stages=2
+        *inputs, sinks, mixed, new, *constants, queries, num_warps=4, num_stages=2
     )
     return mixed
 
@@ -252,6 +258,7 @@ def _attend_several(
     positions,
     rotation,
     settings,
+    sinks,
     out,
     tokens,
     HEADS: tl.constexpr,
@@ -277,7 +284,7 @@ def _attend_several(
     token = tl.minimum(wanted, tokens - 1).to(tl.int32)
     live = (wanted < tokens) & (channel < DIM)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
-    _, weight, mixed = _absorb(
+    peak, weight, mixed = _absorb(
         _as_computed(_rotated(source, rotation + token * DIM, channel, 0, live, DIM, 1), TYPE),
         cache + (slot * KV_HEADS + kv_head) * LENGTH * DIM,
         cache + ((slot + SLOTS) * KV_HEADS + kv_head) * LENGTH * DIM,
@@ -293,4 +300,6 @@ def _attend_several(
         KEYS,
         SOFTCAP,
     )
+    if sinks is not None:
+        weight += tl.exp(tl.load(sinks + head) - peak)
     tl.store(out + (token * HEADS + head) * DIM + channel, mixed * (tl.load(settings + 3) / weight)[:, None], live)

@@ -46,14 +46,15 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
         cache_shape=(2, slots, units.kv_heads, job.limits.max_seq_len, units.head_dim),
         parts=parts,
     )
-    lora = lora_weights(model.described(), Adapter({}), 0, ranks, setup) if ranks else {}
+    setups = setup.by_layer(model)
     compiler = Compiler(job.output, setup, model.hidden)
     programs = []
     types = _write(job.output / ENTRY_FILE, units.entry())
     for layer in track(range(model.layers), "Writing layers"):
         unit = units.layer(layer)
         types += _write(job.output / layer_file(layer), unit.tensors)
-        programs.append(compiler.layer(unit, lora))
+        lora = lora_weights(model.described(), Adapter({}), layer, ranks, setup) if ranks else {}
+        programs.append(compiler.layer(unit, lora, setups[layer]))
     head = units.head()
     types += _write(job.output / HEAD_FILE, head.tensors)
     compiler.head(head)

@@ -61,14 +61,14 @@ class Compiler:
             [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
         ]
 
-    def layer(self, unit: Unit, lora: Weights) -> tuple[str, str]:
-        """The names of the programs for prefill and for decoding. On a CPU they are one."""
-        weights = place(unit.tensors, self.setup) | lora
-        if not self.setup.cuda:
-            return (self._layer("layer", unit, weights, rows=True, new=True),) * 2
+    def layer(self, unit: Unit, lora: Weights, setup: Setup) -> tuple[str, str]:
+        """The names of the programs for prefill and for decoding. On a CPU they are mostly one."""
+        weights = place(unit.tensors, setup) | lora
+        if not (setup.cuda or unit.decodes_apart):
+            return (self._layer("layer", unit, weights, setup, rows=True, new=True),) * 2
         return (
-            self._layer("prefill", unit, weights, rows=False, new=True),
-            self._layer("decode", unit, weights, rows=True, new=False),
+            self._layer("prefill", unit, weights, setup, rows=False, new=True),
+            self._layer("decode", unit, weights, setup, rows=True, new=False),
         )
 
     def head(self, unit: Unit) -> None:
@@ -79,14 +79,13 @@ class Compiler:
 
         x = torch.zeros(2, self.hidden, device=self.setup.device)
         tokens = Dim("tokens", min=1, max=max(CHUNK, MOST_ROWS))
-        self._compile("head", self._digest("head", unit, weights), function, [x], [{0: tokens}], weights)
+        self._compile("head", self._digest("head", unit, weights, None), function, [x], [{0: tokens}], weights)
 
-    def _layer(self, job: str, unit: Unit, weights: Weights, *, rows: bool, new: bool) -> str:
+    def _layer(self, job: str, unit: Unit, weights: Weights, setup: Setup, *, rows: bool, new: bool) -> str:
         """`rows` and `new` say which of those two counts may be other than 1."""
-        digest = self._digest(job, unit, weights)
+        digest = self._digest(job, unit, weights, setup)
         if digest in self._names:
             return self._names[digest]
-        setup = self.setup
         decoding = not new
         name = self._names[digest] = f"{job}-{sum(known.startswith(job) for known in self._names.values())}"
 
@@ -94,7 +93,7 @@ class Compiler:
             named = dict(zip(sorted(weights), values, strict=True))
             return unit.function(inputs[0], LayerInputs(*inputs[1:]), named, setup, decoding)
 
-        _, slots, _, length, head_dim = setup.cache_shape
+        _, slots, _, length, _ = self.setup.cache_shape
         # Inductor tunes its kernels for the sizes of the example.
         counts = (2 if rows else 1, 128 if new else 1)
         with torch.device(setup.device):
@@ -103,19 +102,22 @@ class Compiler:
                 torch.empty(setup.cache_shape, dtype=setup.cache_type),
                 torch.zeros(counts[0], dtype=torch.int64),
                 torch.zeros(counts, dtype=torch.int64),
-                torch.zeros(*counts, 2, head_dim // 2),
+                torch.zeros(*counts, 2, setup.rotated_pairs),
                 torch.arange(1 if setup.cuda else 200),
             ]
         row = Dim("rows", min=1, max=max(slots, 4)) if rows else Dim.STATIC
         token = Dim("new", min=1, max=CHUNK) if new else Dim.STATIC
         span = Dim.STATIC if setup.cuda else Dim("span", min=1, max=max(length, CHUNK))
         shapes = [{1: row, 2: token}, None, {0: row}, {0: row, 1: token}, {0: row, 1: token}, {0: span}]
+        if unit.own_input_width:
+            inputs.append(torch.zeros(*counts, unit.own_input_width, device=setup.device))
+            shapes.append({0: row, 1: token})
         self._compile(name, digest, function, inputs, shapes, weights)
         return name
 
-    def _digest(self, job: str, unit: Unit, weights: Weights) -> str:
+    def _digest(self, job: str, unit: Unit, weights: Weights, setup: Setup | None) -> str:
         types = {name: (tensor.shape, str(tensor.dtype)) for name, tensor in weights.items()}
-        facts = [self._context, job, unit.kind, types, None if job == "head" else self.setup.plain()]
+        facts = [self._context, job, unit.kind, types, setup and [setup.plain(), self.setup.cache_shape]]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     @torch.no_grad()

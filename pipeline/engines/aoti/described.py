@@ -1,29 +1,31 @@
-"""The units of a `Decoder`. Q, K and V are one product, and so are gate and up."""
+"""The units of a `Decoder`: its tensors, as `layer.py` computes with them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from pipeline.checkpoints.linear import Linear, stack
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.engines.aoti.attention import attend, attention_settings
-from pipeline.engines.aoti.linears import can_fuse_gate, fused_gate, fused_operand, pack, project
-from pipeline.engines.aoti.plan import LayerInputs, Setup, Unit, Weights
+from pipeline.engines.aoti.attention import attention_settings
+from pipeline.engines.aoti.layer import EXPERTS, paired, run_layer
+from pipeline.engines.aoti.linears import pack, project
+from pipeline.engines.aoti.norms import norm_weights, normed
+from pipeline.engines.aoti.plan import Setup, Unit, Weights
 from pipeline.errors import UnsupportedError
-from pipeline.models.decoder import Attention, Block, Decoder, Norm, Stack
+from pipeline.models.decoder import Block, Decoder
+from pipeline.models.feed_forward import Experts
 from pipeline.models.lora import Adapter
+from pipeline.models.mixers import Attending, Attention, DeltaNet, LatentAttention, SharedAttention
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 _RANK_STEP = 16
+# Fields of a block that reach a program as tensors, or not at all. Blocks that differ only in these share one.
+_NOT_COMPILED = {"module", "first_row", "bias", "scale", "window", "rope", "source", "eps", "offset"}
+_NOT_COMPILED |= {"choice_bias", "output_gain"}
 
 
 class DescribedModel:
@@ -31,54 +33,80 @@ class DescribedModel:
         self.checkpoint = checkpoint
         self.decoder = checkpoint.model.described()
         self.dtype = dtype
-        attention = self.decoder.blocks[0].mixer  # this engine takes no uneven blocks
-        self.kv_heads = attention.kv_heads
-        self.head_dim = attention.head_dim
+        # Of the first cache. `Setup.by_layer` gives each layer its own.
+        self.kv_heads, self.head_dim = next(((one.kv_heads, one.head_dim) for one in self.decoder.attentions), (1, 2))
 
     def layer(self, index: int) -> Unit:
+        checkpoint = self.checkpoint
         block = self.decoder.blocks[index]
-        attention = block.mixer
-        kv_scales = self.checkpoint.kv_scales(attention.module)
-        tensors = {"attention": attention_settings(attention.scale, attention.window, kv_scales)}
-        for role, projections in _products(block).items():
-            linear = self.checkpoint.linear(projections)
-            tensors |= pack(role, linear.rows(_qkv_order(attention)) if role == "qkv" else linear, self.dtype)
-        tensors |= self._norm("attn_norm", block.mixer_norm) | self._norm("mlp_norm", block.ffn_norm)
-        for name, norm in (("q_norm", attention.q_norm), ("k_norm", attention.k_norm)):
-            if norm:
-                tensors[f"{name}.weight"] = self.checkpoint.norm(norm)[0][_channel_order(attention)]
-        kind = f"{block.mixer_norm.kind} {block.ffn.activation}"
-        return Unit(kind=kind, function=partial(_layer, block), tensors=tensors)
+        mixer = block.mixer
+        tensors = {role: checkpoint.tensor(name).float() for role, name in block.tensors.items()}
+        for role, projections in block.products.items():
+            tensors |= pack(role, checkpoint.linear(projections).rows(_row_order(block, role)), self.dtype)
+        for role, norm in block.norms.items():
+            tensors |= norm_weights(checkpoint, norm, role)
+        if isinstance(mixer, Attending):
+            tensors["attention"] = attention_settings(mixer.scale, mixer.window, checkpoint.kv_scales(mixer.module))
+            for name in tensors.keys() & {"q_norm.weight", "k_norm.weight"}:
+                tensors[name] = _in_pairs(tensors[name], mixer)
+        if block.experts:
+            tensors |= {EXPERTS + name: tensor for name, tensor in self._experts(block.experts).items()}
+        rope = mixer.rope if isinstance(mixer, LatentAttention) else None  # others have their pairs in their rows
+        return Unit(
+            kind=f"{_compiled_fields(block.plain())} {rope and rope.interleaved}",
+            function=partial(run_layer, block),
+            tensors=tensors,
+            decodes_apart=bool(block.experts) or isinstance(mixer, DeltaNet),
+            own_input_width=block.layer_input.gate.rows if block.layer_input else 0,
+        )
 
     def head(self) -> Unit:
-        norm = self.decoder.final_norm
-        tensors = self._norm("final_norm", norm) | pack("head", self.checkpoint.head(), self.dtype)
-        return Unit(kind=norm.kind, function=partial(_head, norm), tensors=tensors)
+        decoder = self.decoder
+        tensors = norm_weights(self.checkpoint, decoder.final_norm, "final_norm")
+        tensors |= pack("head", self.checkpoint.head(), self.dtype)
+        kind = f"{decoder.final_norm.kind} {decoder.logit_gain} {decoder.logit_softcap}"
+        return Unit(kind=kind, function=partial(_head, decoder), tensors=tensors)
 
     def entry(self) -> Weights:
-        """See `runner.Entry`."""
+        """See `entry.Entry`."""
+        checkpoint = self.checkpoint
         decoder = self.decoder
-        tensors = {} if decoder.tied else pack("embed", self.checkpoint.embedding(), self.dtype)
+        tensors = {} if decoder.tied else pack("embed", checkpoint.embedding(), self.dtype)
         if decoder.positions:
-            tensors["positions"] = self.checkpoint.module(decoder.positions).dequantize()
-        if decoder.ropes:
-            (rope,) = decoder.ropes
-            unrotated = (self.head_dim - rope.dims) // 2
-            tensors["frequencies"] = torch.tensor(rope.frequencies + [0.0] * unrotated, dtype=torch.float64)
-            tensors["magnitudes"] = torch.tensor([rope.magnitude] * (rope.dims // 2) + [1.0] * unrotated)
+            tensors["positions"] = checkpoint.module(decoder.positions).dequantize()
+        for name, gain in (("embed_gain", decoder.embedding_gain), ("input_gain", decoder.input_gain)):
+            if gain != 1:
+                tensors[name] = torch.tensor(float(gain))
+        if inputs := decoder.layer_inputs:
+            tensors["layer_embedding"] = checkpoint.module(inputs.embedding).values
+            tensors["layer_projection"] = checkpoint.module(inputs.projection.module).dequantize()
+            tensors |= norm_weights(checkpoint, inputs.norm, "layer_norm")
         return tensors
 
-    def _norm(self, name: str, norm: Norm) -> Weights:
-        weight, bias = self.checkpoint.norm(norm)
-        tensors = {f"{name}.weight": weight, "eps": torch.tensor(norm.eps)}
-        return tensors if bias is None else tensors | {f"{name}.bias": bias}
+    def _experts(self, experts: Experts) -> Weights:
+        router = self.checkpoint.module(experts.router.scores.module)
+        tensors = {"router": router.dequantize()} | ({} if router.bias is None else {"router_bias": router.bias})
+        routed = self.checkpoint.routed(experts)
+
+        def own(linear: Linear, index: int) -> Linear:
+            rows = len(linear.values) // experts.count
+            return linear.rows(slice(index * rows, (index + 1) * rows))
+
+        packed = [
+            pack("gate_up", stack([own(routed["gate"], index), own(routed["up"], index)]), self.dtype)
+            | pack("down", own(routed["down"], index), self.dtype)
+            for index in range(experts.count)
+        ]
+        for name, first in packed[0].items():
+            tensors[name] = first if name.endswith(".input_scale") else torch.stack([one[name] for one in packed])
+        return tensors
 
 
 def lora_ranks(decoder: Decoder, adapters: Sequence[Adapter]) -> dict[str, int]:
     """The room that these adapters need in each role, rounded up."""
     ranks: dict[str, int] = {}
     for block, adapter in product(decoder.blocks, adapters):
-        for role, projections in _products(block).items():
+        for role, projections in block.products.items():
             if delta := adapter.delta(projections):
                 ranks[role] = max(ranks.get(role, 0), math.ceil(len(delta.a) / _RANK_STEP) * _RANK_STEP)
     return ranks
@@ -88,7 +116,7 @@ def lora_weights(decoder: Decoder, adapter: Adapter, layer: int, ranks: dict[str
     """An adapter's matrices for one layer, filled with zeros up to `ranks`."""
     block = decoder.blocks[layer]
     weights: Weights = {}
-    for role, projections in _products(block).items():
+    for role, projections in block.products.items():
         delta = adapter.delta(projections)
         rank = ranks.get(role, 0)
         if delta and len(delta.a) > rank:
@@ -102,83 +130,40 @@ def lora_weights(decoder: Decoder, adapter: Adapter, layer: int, ranks: dict[str
             if delta:
                 a[: len(delta.a)] = torch.tensor(delta.a)
                 b[:, : len(delta.a)] = torch.tensor(delta.b)
-            weights |= {f"{role}.lora_a": a, f"{role}.lora_b": b[_qkv_order(block.mixer)] if role == "qkv" else b}
+            weights |= {f"{role}.lora_a": a, f"{role}.lora_b": b[_row_order(block, role)]}
     return {name: tensor.to(setup.device, setup.compute) for name, tensor in weights.items()}
 
 
-def _products(block: Block) -> dict[str, Stack]:
-    """The matrices that a layer multiplies by."""
-    return {role: block.linears[role] for role in ("qkv", "o", _mlp_input(block), "down")}
+def _compiled_fields(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {key: _compiled_fields(value) for key, value in fields.items() if key not in _NOT_COMPILED}
 
 
-def _mlp_input(block: Block) -> str:
-    return "gate_up" if block.ffn.gate else "up"
-
-
-def _channel_order(attention: Attention) -> Tensor:
-    """An order of a head's channels in which every RoPE pair is (i, i + head_dim / 2).
-
-    Queries and keys take the same order, so their products are unchanged, and one kernel serves every family.
-    """
-    channels = torch.arange(attention.head_dim)
+def _in_pairs(channels: Tensor, attention: Attending) -> Tensor:
+    """A number for each channel of one or more heads, in the order of `paired`."""
     rope = attention.rope
     if rope is None:
         return channels
-    rotated = channels[: rope.dims]
-    unrotated = channels[rope.dims :]
-    pairs = rotated.view(-1, 2).T if rope.interleaved else rotated.view(2, -1)
-    return torch.cat([pairs, unrotated.view(2, len(unrotated) // 2)], 1).flatten()
+    heads = channels.reshape(-1, attention.head_dim)
+    return paired(heads[:, : rope.dims], heads[:, rope.dims :], interleaved=rope.interleaved).flatten()
 
 
-def _qkv_order(attention: Attention) -> Tensor:
-    heads = torch.arange(attention.inputs.shape[0]).view(-1, attention.head_dim)
-    queries_and_keys = heads[: -attention.kv_heads]
-    values = heads[-attention.kv_heads :]
-    return torch.cat([queries_and_keys[:, _channel_order(attention)], values]).flatten()
+def _row_order(block: Block, role: str) -> Tensor | slice:
+    mixer = block.mixer
+    if isinstance(mixer, SharedAttention) and role == "q":
+        return _in_pairs(torch.arange(mixer.q.rows), mixer)
+    if not (isinstance(mixer, Attention) and role == "qkv"):
+        return slice(None)
+    q, k, v = torch.arange(block.linears[role].shape[0]).split([mixer.q.rows, mixer.k.rows, mixer.v.rows])
+    by_head = q.view(mixer.heads, -1)
+    q, gates = by_head[:, : mixer.head_dim], by_head[:, mixer.head_dim :]
+    return torch.cat([_in_pairs(q.flatten(), mixer), _in_pairs(k, mixer), v, gates.flatten()])
 
 
-def _normed(x: Tensor, norm: Norm, weights: Weights, name: str) -> Tensor:
-    if norm.kind == "layer":
-        x = x - x.mean(-1, keepdim=True)
-    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + weights["eps"]) * weights[f"{name}.weight"]
-    return x + weights[f"{name}.bias"] if f"{name}.bias" in weights else x
-
-
-def _enter(
-    stream: Tensor, norm: Norm, name: str, role: str, weights: Weights, setup: Setup, decoding: bool
-) -> tuple[Tensor, Tensor]:
-    """The residual, and its norm `name` as the input of the linear layer `role`."""
-    if norm.kind == "rms" and (operand := fused_operand(weights, role, setup, decoding)):
-        from pipeline.engines.aoti.norm_kernel import rms_norm
-
-        return rms_norm(stream, weights[f"{name}.weight"], weights["eps"], operand, weights.get(f"{role}.input_scale"))
-    x = stream.sum(0)
-    return x, _normed(x, norm, weights, name)
-
-
-def _layer(block: Block, stream: Tensor, step: LayerInputs, weights: Weights, setup: Setup, decoding: bool) -> Tensor:
-    linear = partial(project, weights=weights, setup=setup, decoding=decoding)
-    enter = partial(_enter, weights=weights, setup=setup, decoding=decoding)
-    attention = block.mixer
-    x, normed = enter(stream, block.mixer_norm, "attn_norm", "qkv")
-    qkv = linear(normed, name="qkv").unflatten(-1, (-1, attention.head_dim))
-    if attention.q_norm or attention.k_norm:
-        q, k, v = qkv.sum(0, keepdim=True).split([attention.heads, attention.kv_heads, attention.kv_heads], 3)
-        q = _normed(q, attention.q_norm, weights, "q_norm") if attention.q_norm else q
-        k = _normed(k, attention.k_norm, weights, "k_norm") if attention.k_norm else k
-        qkv = torch.cat([q, k, v], 3)
-    attended = linear(attend(qkv, step, weights["attention"], setup, decoding), name="o", residual=x)
-    x, normed = enter(attended, block.ffn_norm, "mlp_norm", _mlp_input(block))
-    activate = _ACTIVATIONS[block.ffn.activation]
-    if not block.ffn.gate:
-        inner = activate(linear(normed, name="up").sum(0))
-    elif block.ffn.activation == "silu" and can_fuse_gate(weights, setup, decoding):
-        inner = fused_gate(normed, weights, setup)
-    else:
-        gate, up = linear(normed, name="gate_up").sum(0).chunk(2, -1)
-        inner = activate(gate) * up
-    return linear(inner, name="down", residual=x, parts=len(stream))
-
-
-def _head(norm: Norm, x: Tensor, weights: Weights, setup: Setup) -> Tensor:
-    return project(_normed(x, norm, weights, "final_norm"), weights, "head", setup, True, parts=1)[0]
+def _head(decoder: Decoder, x: Tensor, weights: Weights, setup: Setup) -> Tensor:
+    logits = project(normed(x, decoder.final_norm, weights, "final_norm"), weights, "head", setup, True, parts=1)[0]
+    if decoder.logit_gain != 1:
+        logits = logits * decoder.logit_gain
+    softcap = decoder.logit_softcap
+    return softcap * torch.tanh(logits / softcap) if softcap else logits

@@ -12,7 +12,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.formats import FLOAT, FP8, INT4, INT8
 from pipeline.limits import Limits
 from pipeline.models.decoder import Model
-from pipeline.models.features import Feature
+from pipeline.models.features import DESCRIBED, Feature
 from pipeline.records import Device, Dtype
 
 if TYPE_CHECKING:
@@ -22,37 +22,6 @@ if TYPE_CHECKING:
 MOST_ROWS = 512
 _OLDEST_SM = 80
 _OLDEST_FP8_SM = 89
-_FEATURES = frozenset(
-    {
-        Feature.OPAQUE,
-        Feature.LEARNED_POSITIONS,
-        Feature.ROPE,
-        Feature.NOPE,
-        Feature.ROPE_INTERLEAVED,
-        Feature.ROPE_PARTIAL,
-        Feature.ROPE_LINEAR,
-        Feature.ROPE_DYNAMIC,
-        Feature.ROPE_LLAMA3,
-        Feature.ROPE_LONGROPE,
-        Feature.ROPE_YARN,
-        Feature.YARN_RAMP,
-        Feature.SLIDING_WINDOW,
-        Feature.ATTENTION_SCALE,
-        Feature.FREE_HEAD_DIM,
-        Feature.QK_NORM,
-        Feature.QKV_BIAS,
-        Feature.OUTPUT_BIAS,
-        Feature.RMS_NORM,
-        Feature.LAYER_NORM,
-        Feature.GATED_MLP,
-        Feature.PLAIN_MLP,
-        Feature.MLP_BIAS,
-        Feature.SILU,
-        Feature.GELU,
-        Feature.GELU_TANH,
-        Feature.RELU,
-    }
-)
 
 
 class Options(EngineOptions):
@@ -84,7 +53,7 @@ class Aoti(Engine[Options]):
     title = "AOTInductor"
     options = Options
     capabilities = Capabilities(
-        features=_FEATURES,
+        features=DESCRIBED | {Feature.OPAQUE},
         schemes=(FLOAT, INT8, INT4, FP8),
         heads=("none", "int8", "int4", "fp8"),
         kv_caches=("none", "fp8"),

@@ -2,7 +2,8 @@
 
 The layer `name` is the tensor `name.values` [out, in] and, where it has them, `name.scales` [groups, out],
 `name.bias`, `name.pre_scale`, `name.input_scale`, `name.lora_a` and `name.lora_b`. INT4 values are uint8
-[out / 2, in]: the low nibbles are the first half of the rows.
+[out / 2, in]: the low nibbles are the first half of the rows. For the experts of a layer, the values, scales and
+biases have a further first axis.
 """
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from pipeline.checkpoints.linear import FP8_MAX, Linear
 from pipeline.engines.aoti.plan import Setup, Weights
+from pipeline.engines.aoti.routing import Routing
 
 FIELDS = ("values", "scales", "bias", "pre_scale", "input_scale")
 
@@ -39,7 +41,7 @@ def place(stored: Weights, setup: Setup) -> Weights:
             if (pre_scale := weights.pop(f"{name}.pre_scale", None)) is not None:
                 matrix = matrix * pre_scale
             weights[f"{name}.values"] = matrix.to(setup.compute)
-            weights.setdefault(f"{name}.bias", torch.zeros(len(matrix)))
+            weights.setdefault(f"{name}.bias", torch.zeros(matrix.shape[:-1]))
         elif f"{name}.scales" not in weights:
             weights[f"{name}.values"] = weights[f"{name}.values"].to(setup.compute)
     return {name: tensor.to(setup.device) for name, tensor in weights.items()}
@@ -87,6 +89,25 @@ def project(
     return (y if residual is None else y + residual)[None]
 
 
+def project_routed(x: Tensor, weights: Weights, name: str, setup: Setup, routing: Routing) -> Tensor:
+    """float32 [tokens or pairs, in] to float32 [pairs, out]: each pair through its own expert."""
+    values, scales, bias = (weights.get(f"{name}.{field}") for field in FIELDS[:3])
+    assert values is not None
+    rows, input_scale = _operand(x, weights, name, setup)
+    if setup.cuda:
+        from pipeline.engines.aoti.product_kernel import product
+
+        return product(rows, values, scales, input_scale, bias, routing=routing).sum(0)
+    assert bias is not None
+    if routing.tiles is None:
+        # Inductor fuses the lookup into the sum, so no matrix is copied.
+        rows = rows.repeat_interleave(routing.share, 0)
+        return (values[routing.experts].float() * rows[:, None].float()).sum(-1) + bias[routing.experts]
+    tiled = rows[routing.tiles.clamp(min=0) // routing.share]
+    outputs = (tiled @ values[routing.experts].mT).float() + bias[routing.experts][:, None]
+    return outputs.flatten(0, 1)[routing.places]
+
+
 def fused_operand(weights: Weights, name: str, setup: Setup, decoding: bool) -> torch.dtype | None:
     """The type in which a kernel of ours may write the input of a layer, or None if the layer needs it in full."""
     if (
@@ -104,7 +125,7 @@ def can_fuse_gate(weights: Weights, setup: Setup, decoding: bool) -> bool:
     return plain and fused_operand(weights, "down", setup, decoding) is not None
 
 
-def fused_gate(x: Tensor, weights: Weights, setup: Setup) -> Tensor:
+def fused_gate(x: Tensor, weights: Weights, setup: Setup, routing: Routing | None = None) -> Tensor:
     """The input of `down` from that of `gate_up`, with SiLU, in one kernel."""
     from pipeline.engines.aoti.product_kernel import product
 
@@ -112,9 +133,16 @@ def fused_gate(x: Tensor, weights: Weights, setup: Setup) -> Tensor:
     scales, bias, next_scale = map(weights.get, ("gate_up.scales", "gate_up.bias", "down.input_scale"))
     next_type = setup.compute if next_scale is None else torch.float8_e4m3fn
     inner = product(
-        rows, weights["gate_up.values"], scales, input_scale, bias, gated_type=next_type, gated_scale=next_scale
+        rows,
+        weights["gate_up.values"],
+        scales,
+        input_scale,
+        bias,
+        gated_type=next_type,
+        gated_scale=next_scale,
+        routing=routing,
     )
-    return inner[0].unflatten(0, x.shape[:-1])
+    return inner[0] if routing else inner[0].unflatten(0, x.shape[:-1])
 
 
 def look_up(ids: Tensor, weights: Weights, name: str) -> Tensor:
@@ -152,5 +180,5 @@ def _expand(values: Tensor, scales: Tensor | None) -> Tensor:
         return values
     if values.dtype == torch.uint8:
         shifts = 4 * torch.arange(2, device=values.device, dtype=torch.uint8)[:, None, None]
-        values = (((values >> shifts) & 15 ^ 8).float() - 8).flatten(0, 1)
-    return (values.float().unflatten(1, (len(scales), -1)) * scales.T[..., None]).flatten(1)
+        values = (((values[..., None, :, :] >> shifts) & 15 ^ 8).float() - 8).flatten(-3, -2)
+    return (values.float().unflatten(-1, (scales.shape[-2], -1)) * scales.mT[..., None]).flatten(-2)

@@ -1,12 +1,14 @@
 """What the build tells the runner, and how the two call a compiled program."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pipeline.models.decoder import Model
+from pipeline.models.mixers import Attending, DeltaNet, Mixer
 from pipeline.records import Dtype, Record
 
 CHUNK = 512  # the most tokens in one pass of a prefill
@@ -24,13 +26,14 @@ def program_file(name: str) -> str:
 
 
 class Setup(Record):
-    """What all programs of an engine have in common."""
+    """What the programs of an engine are compiled for. Only the cache may differ between layers."""
 
     device: str
     dtype: Dtype
     fp8_cache: bool
     cache_shape: tuple[int, int, int, int, int]  # of one layer: keys and values, slots, kv_heads, tokens, head_dim
     parts: int  # of the residual stream in a decode step; see `linears.project`
+    recurrent: bool = False  # the cache is a state; see `recurrent.py`
 
     @property
     def cuda(self) -> bool:
@@ -42,7 +45,26 @@ class Setup(Record):
 
     @property
     def cache_type(self) -> torch.dtype:
+        if self.recurrent:
+            return torch.float32
         return torch.float8_e4m3fn if self.fp8_cache and self.cuda else self.compute
+
+    @property
+    def rotated_pairs(self) -> int:
+        """The width of `LayerInputs.rotation`."""
+        return 1 if self.recurrent else self.cache_shape[4] // 2
+
+    def by_layer(self, model: Model) -> list["Setup"]:
+        return [self._with_cache(block.mixer) for block in model.blocks] or [self] * model.layers
+
+    def _with_cache(self, mixer: Mixer) -> "Setup":
+        _, slots, _, tokens, _ = self.cache_shape
+        if isinstance(mixer, Attending):
+            return replace(self, cache_shape=(2, slots, mixer.kv_heads, tokens, max(mixer.head_dim, mixer.value_dim)))
+        size = mixer.channels * (mixer.kernel - 1)
+        if isinstance(mixer, DeltaNet):
+            size += mixer.value_heads * mixer.key_dim * mixer.value_dim
+        return replace(self, cache_shape=(2, slots, 1, 1, size), recurrent=True)
 
 
 class Programs(Record):
@@ -65,6 +87,7 @@ class LayerInputs(NamedTuple):
     positions: Tensor  # int64 [rows, new]: where in its slot each token goes
     rotation: Tensor  # float32 [rows, new, 2, head_dim / 2]: RoPE's cosines and sines
     span: Tensor  # int64 0, 1, ... up to the longest row, which bounds attention on the CPU
+    own_input: Tensor | None = None  # float32 [rows, new, width], for a block with a `layer_input`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +102,5 @@ class Unit:
     kind: str
     function: Callable[..., Tensor]
     tensors: Weights
+    decodes_apart: bool = False  # its arithmetic for one token is so much cheaper that a CPU gets two programs too
+    own_input_width: int = 0

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from pipeline.engines.aoti.routing import TILE, Routing
+
 _TOKENS = 16  # the narrowest tile of a tensor core
 # By the type of the weights: rows and bytes per row in a tile, warps, blocks to aim for, most parts. Tuned on an H200.
 _FLOAT_TILE = (64, 256, 4, 256, 4)
@@ -26,24 +28,36 @@ def product(
     parts: int | None = None,
     gated_type: torch.dtype | None = None,
     gated_scale: Tensor | None = None,
+    routing: Routing | None = None,
 ) -> Tensor:
     """`x` is [tokens, in]. Returns float32 [parts, tokens, out]; see `linears` for the layouts.
 
     With `gated_type`, returns silu(first half) * second half instead, as [1, tokens, out / 2] of that type. If that
-    is FP8, `gated_scale` is its scale.
+    is FP8, `gated_scale` is its scale. With `routing`, the weights are those of experts, and the output has a row for
+    each pair.
     """
-    (tokens, columns) = x.shape
+    tokens, columns = x.shape
+    stored_rows = values.shape[-2]
     packed = values.dtype == torch.uint8
+    rows = stored_rows * (2 if packed else 1)
     tile_rows, tile_bytes, warps, blocks, most_parts = _TILES.get(values.dtype, _FLOAT_TILE)
-    tile_columns = columns // len(scales) if packed and scales is not None else tile_bytes // values.itemsize
-    tiles = -(-len(values) // tile_rows)
-    rows = len(values) * (2 if packed else 1)
+    tile_columns = columns // scales.shape[-2] if packed and scales is not None else tile_bytes // values.itemsize
+    tiles = -(-stored_rows // tile_rows)
+    tile_tokens = _TOKENS
+    token_tiles = (tokens + _TOKENS - 1) // _TOKENS
+    experts, members, share = None, None, 1
+    if routing:
+        experts, members, share = routing.experts, routing.tiles, routing.share
+        tokens = tokens * share
+        tile_tokens = _TOKENS if members is None else TILE
+        token_tiles = experts.shape[0]
+        parts = 1  # the choices keep the GPU busy
     parts = 1 if gated_type else parts or max(1, min(round(blocks / tiles), most_parts, columns // tile_columns))
     out = x.new_empty((parts, tokens, rows // 2 if gated_type else rows), dtype=gated_type or torch.float32)
-    wrap_triton(_product)[tiles, parts, (tokens + _TOKENS - 1) // _TOKENS](
+    wrap_triton(_product)[tiles, parts, token_tiles](
         *(x.contiguous(), values, scales, input_scale, bias, None if residual is None else residual.contiguous()),
-        *(gated_scale, out, tokens),
-        *(rows, columns, packed, gated_type is not None, parts, _TOKENS, tile_rows, tile_columns),
+        *(gated_scale, experts, members, out, tokens),
+        *(rows, columns, packed, gated_type is not None, parts, share, tile_tokens, tile_rows, tile_columns),
         num_warps=warps,
         num_stages=2 if x.dtype == torch.float32 else 3,
     )
@@ -87,6 +101,8 @@ def _product(
     bias,
     residual,
     gated_scale,
+    experts,
+    members,
     out,
     tokens,
     OUT: tl.constexpr,
@@ -94,6 +110,7 @@ def _product(
     PACKED: tl.constexpr,
     GATED: tl.constexpr,
     PARTS: tl.constexpr,
+    SHARE: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -102,7 +119,23 @@ def _product(
     STORED: tl.constexpr = OUT // 2 if PACKED else OUT
     part = tl.program_id(1)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    token = (tl.program_id(2) * TOKENS + tl.arange(0, TOKENS))[None, :]
+    lane = tl.arange(0, TOKENS)[None, :]
+    token = tl.program_id(2) * TOKENS + lane
+    steps = tl.cdiv(IN, COLUMNS)
+    if experts is not None:
+        expert = tl.load(experts + tl.program_id(2))
+        values += expert * STORED * IN
+        if scales is not None:
+            scales += expert * OUT * (IN // COLUMNS if PACKED else 1)
+        if bias is not None:
+            bias += expert * OUT
+        if members is None:
+            token = tl.where(lane == 0, tl.program_id(2), tokens)
+        else:
+            steps = tl.where(tl.load(members + tl.program_id(2) * TOKENS) < 0, 0, steps)
+            member = tl.load(members + token).to(tl.int32)
+            token = tl.where(member < 0, tokens, member)
+    x += token // SHARE * IN
     live = (row < STORED) & (token < tokens)
     safe_row = tl.minimum(row, STORED - 1)
     if GATED:
@@ -121,14 +154,14 @@ def _product(
         gain *= tl.load(input_scale)
 
     total = tl.zeros((ROWS, TOKENS), tl.float32)
-    for tile in range(part, tl.cdiv(IN, COLUMNS), PARTS):
+    for tile in range(part, steps, PARTS):
         column = tile * COLUMNS + tl.arange(0, COLUMNS)
         source = values + safe_row.to(tl.int64) * IN + column[None, :]
         if IN % COLUMNS == 0:
-            inputs = tl.load(x + token * IN + column[:, None], token < tokens, 0.0)
+            inputs = tl.load(x + column[:, None], token < tokens, 0.0)
             block = tl.load(source)
         else:
-            inputs = tl.load(x + token * IN + column[:, None], (token < tokens) & (column[:, None] < IN), 0.0)
+            inputs = tl.load(x + column[:, None], (token < tokens) & (column[:, None] < IN), 0.0)
             block = tl.load(source, column[None, :] < IN, 0.0)
         if PACKED:
             low, high = _nibbles(block)

@@ -14,12 +14,12 @@ from pipeline.engines.aoti.cache import KvCache
 from pipeline.engines.aoti.cuda_graph import StepGraph
 from pipeline.engines.aoti.described import lora_weights
 from pipeline.engines.aoti.engine import Options
-from pipeline.engines.aoti.linears import in_order, look_up, place
+from pipeline.engines.aoti.entry import Entry, Rotation
+from pipeline.engines.aoti.linears import in_order, place
 from pipeline.engines.aoti.plan import (
     CHUNK,
     ENTRY_FILE,
     HEAD_FILE,
-    LayerInputs,
     Programs,
     Weights,
     layer_file,
@@ -65,43 +65,7 @@ def _check_machine(folder: Path, manifest: Manifest) -> None:
         )
 
 
-class Entry:
-    """From ids to the first layer's input, in plain torch.
-
-    The tensors are `embed` (absent if the head is the embedding too) and, where the model has them, `positions`,
-    `embed_gain` (on looked-up tokens), `input_gain` (on virtual ones too), and RoPE's `frequencies` and `magnitudes`.
-    """
-
-    def __init__(self, tensors: Weights, head: Weights, vocab: int, head_dim: int) -> None:
-        self._tensors = tensors
-        self._vocab = vocab
-        self._matrix = (tensors, "embed") if "embed.values" in tensors else (head, "head")
-        values = self._matrix[0][f"{self._matrix[1]}.values"]
-        self.hidden = values.shape[1]
-        self.frequencies = tensors.get("frequencies", torch.zeros(head_dim // 2, device=values.device)).double()
-        self._magnitudes = tensors.get("magnitudes", torch.ones(head_dim // 2, device=values.device)).double()
-
-    def embed(self, ids: Tensor, positions: Tensor, table: Tensor | None) -> Tensor:
-        """[n] to float32 [n, hidden]."""
-        tensors = self._tensors
-        x = look_up(ids if table is None else ids.clamp(max=self._vocab - 1), *self._matrix)
-        if "embed_gain" in tensors:
-            x *= tensors["embed_gain"]
-        if table is not None:
-            x = torch.where(ids[:, None] < self._vocab, x, table[(ids - self._vocab).clamp(min=0)])
-        if "input_gain" in tensors:
-            x *= tensors["input_gain"]
-        return x + tensors["positions"][positions] if "positions" in tensors else x
-
-    def rotation(self, positions: Tensor) -> Tensor:
-        """The angles are float64, because eviction lets these positions grow without bound."""
-        rotation = torch.view_as_real(torch.polar(self._magnitudes, positions[..., None] * self.frequencies))
-        return rotation.mT.to(torch.float32, memory_format=torch.contiguous_format)
-
-
 class AotiStepper(Stepper):
-    prompt_table = True
-
     def __init__(self, job: OpenJob[Options]) -> None:
         try:
             plan = Programs.parse(job.manifest.details, "details.")
@@ -112,34 +76,35 @@ class AotiStepper(Stepper):
         setup = self._setup = plan.setup
         programs = {name: _load(job.folder / program_file(name)) for name in {*plan.prefill, *plan.decode, "head"}}
         self._prefill, self._decode = ([programs[name] for name in names] for names in (plan.prefill, plan.decode))
-        self._vocab = job.manifest.vocab_size
+        model = self._model = job.manifest.model
         self._head = programs["head"]
         try:
             entry, head, *layers = (
                 place(load_file(job.folder / name), setup)
                 for name in (ENTRY_FILE, HEAD_FILE, *map(layer_file, range(len(plan.decode))))
             )
-            self._cache = KvCache(len(layers), setup)
+            self._cache = KvCache(model, setup)
         except torch.OutOfMemoryError as error:
             raise UnsupportedError(
                 f"The weights and the cache of {job.folder} do not fit in the GPU's free memory.",
                 "The cache holds engine.max_batch_size x engine.max_beam_width rows of engine.max_seq_len tokens: "
                 "lower one, or set quantize.kv_cache=fp8.",
             ) from error
-        self._entry = Entry(entry, head, self._vocab, setup.cache_shape[4])
+        self._entry = Entry(entry, head, model)
+        self._rotations = Rotation.by_layer(model, setup.by_layer(model))
         self._head_weights = in_order(head)
         self._weights = _weights_by_adapter(job, plan, layers)
-        self.evicts = "frequencies" in entry
-        self._nope = [index for index, block in enumerate(job.manifest.model.blocks) if block.mixer.rope is None]
+        self.eviction_obstacle = model.eviction_obstacle
+        self.prompt_table = self._entry.takes_table
         self._span = torch.arange(setup.cache_shape[3], device=setup.device)
         self._graphs: dict[tuple[int, int], StepGraph] = {}
         self._pool = torch.cuda.graph_pool_handle() if setup.cuda else None
         self.start(1)
 
     def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
-        if table is not None and table.shape[1] != self._entry.hidden:
+        if table is not None and table.shape[1] != self._model.hidden:
             raise InputError(
-                f"The prompt table has {table.shape[1]} columns; this model's embeddings have {self._entry.hidden}.",
+                f"The prompt table has {table.shape[1]} columns; this model's embeddings have {self._model.hidden}.",
                 "Use a table that was trained on this model.",
             )
         self._forget_guesses()
@@ -149,7 +114,7 @@ class AotiStepper(Stepper):
 
     def extend(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
         cache = self._cache
-        if any(len(new) != 1 or new[0] >= self._vocab for new in tokens):
+        if any(len(new) != 1 or new[0] >= self._model.vocab for new in tokens):
             last = [self._feed(row, new)[-1][-1:] for row, new in enumerate(tokens)]
             return self._logits(torch.cat(last)).cpu().numpy()
         positions = [cache.reserve(row, 1) for row in range(len(tokens))]
@@ -167,9 +132,7 @@ class AotiStepper(Stepper):
         if not self.evicts:
             super().evict(keep, drop)
         self._forget_guesses()
-        frequencies = self._entry.frequencies.repeat(len(self._decode), 1)
-        frequencies[self._nope] = 0
-        self._cache.evict(keep, drop, frequencies)
+        self._cache.evict(keep, drop, [rotation.frequencies for rotation in self._rotations])
 
     def memory_mb(self) -> float | None:
         return torch.cuda.max_memory_reserved() / 1e6 if self._setup.cuda else None
@@ -195,7 +158,7 @@ class AotiStepper(Stepper):
             first = cache.reserve(row, len(ids))
             positions = torch.arange(first, first + len(ids), device=device)
             stream = self._entry.embed(ids, positions, self._table)[None, None]
-            kept.append(self._layers(self._prefill, stream, slot, positions[None], positions[None] + cache.shift))
+            kept.append(self._layers(self._prefill, stream, ids, slot, positions[None], positions[None] + cache.shift))
         return kept
 
     def _step(self, inputs: Tensor) -> Tensor:
@@ -203,28 +166,19 @@ class AotiStepper(Stepper):
         ids, slots, positions, rope_positions = inputs.unbind()
         x = self._entry.embed(ids, positions, None)
         stream = torch.nn.functional.pad(x[None, :, None], (0, 0, 0, 0, 0, 0, 0, self._setup.parts - 1))
-        return self._logits(self._layers(self._decode, stream, slots, positions[:, None], rope_positions[:, None]))
+        return self._logits(self._layers(self._decode, stream, ids, slots, positions[:, None], rope_positions[:, None]))
 
     def _layers(
-        self, programs: list[Any], stream: Tensor, slots: Tensor, positions: Tensor, rope_positions: Tensor
+        self, programs: list[Any], stream: Tensor, ids: Tensor, slots: Tensor, positions: Tensor, rope_positions: Tensor
     ) -> Tensor:
         """Returns [rows * new, hidden]."""
         span = self._span[: 1 if self._setup.cuda else max(self._cache.lengths)]
-        layers = zip(
-            programs, self._cache.layers, self._rotations(rope_positions), self._weights[self._adapter], strict=True
-        )
-        for program, cache, rotation, weights in layers:
-            (stream,) = program.run([stream, *LayerInputs(cache, slots, positions, rotation, span), *weights])
+        rotations = {rotation: rotation.at(rope_positions) for rotation in set(self._rotations)}
+        own_inputs = self._entry.own_inputs(ids, stream[0])
+        for layer, (program, weights) in enumerate(zip(programs, self._weights[self._adapter], strict=True)):
+            inputs = [self._cache.layers[layer], slots, positions, rotations[self._rotations[layer]], span]
+            (stream,) = program.run([stream, *inputs, *own_inputs[layer], *weights])  # see `LayerInputs`
         return stream.sum(0).flatten(0, 1)
-
-    def _rotations(self, positions: Tensor) -> list[Tensor]:
-        """Each layer's cosines and sines. One without RoPE gets an angle of zero, and needs no program of its own."""
-        rotation = self._entry.rotation(positions)
-        if not self._nope:
-            return [rotation] * len(self._decode)
-        identity = torch.zeros_like(rotation)
-        identity[..., 0, :].fill_(1)
-        return [identity if layer in self._nope else rotation for layer in range(len(self._decode))]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._head.run([hidden, *self._head_weights])[0]

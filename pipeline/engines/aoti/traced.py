@@ -105,7 +105,7 @@ class TracedModel:
         return Unit(kind=str(operations.seen), function=self._head, tensors=tensors)
 
     def entry(self) -> Weights:
-        """See `runner.Entry`."""
+        """See `entry.Entry`."""
         if self.outline.tied:
             return self._entry
         return self._entry | pack("embed", self.checkpoint.module(self.names[self.embedding]), self.dtype)

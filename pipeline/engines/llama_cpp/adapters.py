@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from pipeline.engines.jobs import LORA, load_adapters
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
+from pipeline.engines.llama_cpp.names import linear_names
 from pipeline.engines.llama_cpp.tensors import add_floats, writing
 from pipeline.models.decoder import Decoder
 
@@ -33,7 +34,7 @@ def convert_adapters(
             # Each module's own alpha / rank is in its B already. Zero tells llama.cpp to apply none.
             writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)
             for layer, block in enumerate(decoder.blocks):
-                for role, name in layout.tensors.items():
+                for role, name in linear_names(layout, block).items():
                     if delta := adapter.delta(block.linears[role]):
                         delta = gains.delta(delta, role, layer)
                         for half, matrix in (("a", delta.a), ("b", delta.b)):

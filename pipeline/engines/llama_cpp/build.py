@@ -1,6 +1,5 @@
 """Writes the GGUF file, and one more for each run-time adapter."""
 
-import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,16 +8,27 @@ import gguf
 import torch
 
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.console import track, working
+from pipeline.console import log, track, working
 from pipeline.engines.jobs import BuildJob
 from pipeline.engines.llama_cpp.adapters import convert_adapters, keep_gains
 from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.folding import RowGains
-from pipeline.engines.llama_cpp.layout import LAYOUTS, Layout, block_norms, context_length
+from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, quantize, tensor_types, thread_count
+from pipeline.engines.llama_cpp.metadata import rope_divisors, write_metadata
+from pipeline.engines.llama_cpp.names import (
+    LAYER_EMBEDDING,
+    LAYER_PROJECTION,
+    ROUTED,
+    ROUTER,
+    TENSORS,
+    linear_names,
+    norm_name,
+)
+from pipeline.engines.llama_cpp.refusals import require_fit, rounds_yarn_ramp
 from pipeline.engines.llama_cpp.tensors import add_floats, add_linear, writing
 from pipeline.engines.llama_cpp.vocabulary import Vocabulary
-from pipeline.models.decoder import Decoder, Norm, Rope
+from pipeline.models.pieces import Norm
 
 _FILE_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 
@@ -28,6 +38,9 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
     path = job.output / MODEL_FILE
     checkpoint = Checkpoint(job.checkpoint)
     decoder = checkpoint.model.described()
+    require_fit(decoder)  # again, since the weights or a merged adapter may have untied the head
+    if rounds_yarn_ramp(decoder):
+        log.warning("llama.cpp rounds the ends of this model's yarn ramp. What that costs is part of engine.kl.")
     gains = RowGains.of(checkpoint)
     vocabulary = Vocabulary(job.tokenizer, decoder.vocab, job.info.end_ids)
     if options.gguf_type is None:
@@ -66,67 +79,52 @@ def _write_model(path: Path, checkpoint: Checkpoint, gains: RowGains, vocabulary
             writer.add_license(info.origin.license)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if mostly == "F32" else f"MOSTLY_{mostly}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _write_sizes(writer, decoder)
-        if decoder.ropes:
-            _write_rope(writer, decoder.ropes[0], layout)
+        write_metadata(writer, decoder)
         vocabulary.write(writer)
         _write_weights(writer, checkpoint, gains, float_type)
 
 
-def _write_sizes(writer: gguf.GGUFWriter, decoder: Decoder) -> None:
-    block = decoder.blocks[0]  # no layout takes uneven blocks
-    writer.add_vocab_size(decoder.vocab)
-    writer.add_context_length(context_length(decoder))
-    writer.add_block_count(decoder.layers)
-    writer.add_embedding_length(decoder.hidden)
-    writer.add_feed_forward_length(block.ffn.up.rows)
-    writer.add_head_count(block.mixer.heads)
-    writer.add_head_count_kv(block.mixer.kv_heads)
-    writer.add_key_length(block.mixer.head_dim)
-    writer.add_value_length(block.mixer.head_dim)
-    if block.mixer_norm.kind == "layer":
-        writer.add_layer_norm_eps(block.mixer_norm.eps)
-    else:
-        writer.add_layer_norm_rms_eps(block.mixer_norm.eps)
-
-
-def _write_rope(writer: gguf.GGUFWriter, rope: Rope, layout: Layout) -> None:
-    """The frequencies alone. The magnitude is in the query weights; see `folding.py`."""
-    writer.add_rope_dimension_count(rope.dims)
-    writer.add_rope_freq_base(rope.theta)
-    if set(rope.slowdown) == {1.0}:
-        return
-    if rope.kind != "linear" and layout.rope_tensors:
-        for name in layout.rope_tensors:
-            add_floats(writer, f"{name}.weight", torch.tensor(rope.slowdown))
-        return
-    writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
-    writer.add_rope_scaling_factor(rope.factor)
-    if rope.kind == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope.original_length)
-        # This cancels the magnitude that llama.cpp derives from the factor.
-        writer.add_rope_scaling_attn_factors(1 / (1 + 0.1 * math.log(max(rope.factor, 1))))
-
-
 def _write_weights(writer: gguf.GGUFWriter, checkpoint: Checkpoint, gains: RowGains, float_type: str) -> None:
     decoder = checkpoint.model.described()
+    layout = LAYOUTS[decoder.family]
+    if divisors := rope_divisors(decoder):
+        for name in layout.rope_tensors:
+            add_floats(writer, f"{name}.weight", torch.tensor(divisors))
     add_linear(writer, "token_embd", checkpoint.embedding(), float_type)
     if decoder.positions:
         add_linear(writer, "position_embd", checkpoint.module(decoder.positions), "F32")
+    if inputs := decoder.layer_inputs:
+        add_linear(writer, LAYER_EMBEDDING, checkpoint.module(inputs.embedding), float_type)
+        add_linear(writer, LAYER_PROJECTION, checkpoint.module(inputs.projection.module), float_type)
+        add_floats(writer, "per_layer_proj_norm.weight", checkpoint.norm(inputs.norm)[0])
     for layer in track(range(decoder.layers), "Writing layers"):
-        block = decoder.blocks[layer]
-        for name, norm in block_norms(block).items():
-            for part, tensor in _norm_tensors(checkpoint, norm).items():
-                add_floats(writer, f"blk.{layer}.{name}.{part}", gains.norm(tensor, norm, layer))
-        for role, name in LAYOUTS[decoder.family].tensors.items():
-            stored = gains.linear(checkpoint.linear(block.linears[role]), role, layer)
-            add_linear(writer, f"blk.{layer}.{name}", stored, float_type)
+        _write_block(writer, checkpoint, gains, layer, float_type)
     for part, tensor in _norm_tensors(checkpoint, decoder.final_norm).items():
-        add_floats(writer, f"output_norm.{part}", tensor)
-    if not decoder.tied:
+        add_floats(writer, f"{norm_name(layout, 'final_norm')}.{part}", tensor)
+    if not decoder.tied or "output" in layout.required:
         add_linear(writer, "output", checkpoint.head(), float_type)
 
 
+def _write_block(writer: gguf.GGUFWriter, checkpoint: Checkpoint, gains: RowGains, layer: int, float_type: str) -> None:
+    layout = LAYOUTS[gains.decoder.family]
+    block = gains.decoder.blocks[layer]
+    for role, norm in block.norms.items():
+        for part, tensor in _norm_tensors(checkpoint, norm).items():
+            add_floats(writer, f"blk.{layer}.{norm_name(layout, role)}.{part}", gains.norm(tensor, role, layer))
+    for role, name in block.tensors.items():
+        add_floats(writer, f"blk.{layer}.{TENSORS[role]}", gains.tensor(checkpoint.tensor(name).float(), role, layer))
+    for role, name in linear_names(layout, block).items():
+        projections = block.linears[role]
+        stored = gains.linear(checkpoint.linear(projections), role, layer)
+        add_linear(writer, f"blk.{layer}.{name}", stored, "F32" if projections.parts[0].keep_float else float_type)
+    if experts := block.experts:
+        add_linear(writer, f"blk.{layer}.{ROUTER}", checkpoint.module(experts.router.scores.module), "F32")
+        for role, stored in checkpoint.routed(experts).items():
+            add_linear(writer, f"blk.{layer}.{ROUTED[role]}", stored, float_type, experts.count)
+
+
 def _norm_tensors(checkpoint: Checkpoint, norm: Norm) -> dict[str, torch.Tensor]:
+    if not norm.weighted:
+        return {}
     weight, bias = checkpoint.norm(norm)
     return {"weight": weight} if bias is None else {"weight": weight, "bias": bias}

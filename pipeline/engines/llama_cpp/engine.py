@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.engines.base import Capabilities, Engine, OwnFormat, Target
-from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
+from pipeline.engines.llama_cpp.layout import LAYOUTS
+from pipeline.engines.llama_cpp.refusals import require_fit, rounds_yarn_ramp
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements
 from pipeline.limits import Limits
-from pipeline.models.decoder import Model
+from pipeline.models.decoder import Block, Model
+from pipeline.models.features import Feature
+from pipeline.models.mixers import Attention, DeltaNet
 from pipeline.records import Auto
 
 if TYPE_CHECKING:
@@ -63,16 +66,11 @@ class LlamaCpp(Engine[Options]):
 
     def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
         super().check_model(model, limits, capabilities)
-        interval = LAYOUTS[model.family].nope_interval
-        for number, block in enumerate(model.blocks, 1):
-            if interval and (block.mixer.rope is None) != (number % interval == 0):
-                raise UnsupportedError(
-                    f"config.json: llama.cpp leaves out RoPE in one of every {interval} layers of {model.family} "
-                    "models, and cannot follow other no_rope_layers or another no_rope_layer_interval."
-                )
+        require_fit(model.described())
 
     def check(self, target: Target[Options]) -> None:
         _check_options(target)
+        _check_family(target)
         limits = target.limits
         recipe = target.recipe
         if (rows := limits.max_batch_size * limits.max_beam_width) > _MAX_SEQUENCES:
@@ -138,6 +136,41 @@ class LlamaCpp(Engine[Options]):
 
     def commands(self, manifest: "Manifest") -> list[list[str]]:
         return [["llama-server", "--model", "model.gguf", "--ctx-size", str(manifest.limits.max_seq_len)]]
+
+
+def unfoldable_roles(block: Block) -> list[str]:
+    """The graph has no multiply for AWQ's scales, so each must fold into the norm or the rows that make the input."""
+    mixer = block.mixer
+    normed = {projection for siblings in block.siblings if siblings.norm for projection in siblings.modules}
+    roles = [role for role, projections in block.products.items() if projections.modules[0] not in normed]
+    foldable = []
+    # With fewer key heads, one row of v would feed several columns of o.
+    if isinstance(mixer, Attention) and mixer.heads == mixer.kv_heads and not mixer.v_norm:
+        foldable.append("o")
+    if "gate" in block.linears:  # without one, the activation lies between up and down
+        foldable.append("down")
+    return [role for role in roles if role not in foldable and not block.products[role].parts[0].keep_float]
+
+
+def _check_family(target: Target[Options]) -> None:
+    decoder = target.model.described()
+    if target.options.strict and rounds_yarn_ramp(decoder):
+        raise UnsupportedError(
+            f"engine.dtype=float32 is strict precision, but this model has {Feature.YARN_FRACTIONS.value}, which "
+            "llama.cpp rounds.",
+            "Set engine.dtype=auto, and let the gate judge the difference. Or choose engine=openvino.",
+        )
+    if target.runtime_adapters and Feature.LATENT_ATTENTION in decoder.features:
+        raise UnsupportedError(
+            "llama.cpp applies no adapter to latent attention.", "Set lora.mode=merged, or choose engine=openvino."
+        )
+    for block in decoder.blocks:
+        if target.recipe.group_size and isinstance(block.mixer, DeltaNet) and block.mixer.value_dim % BLOCK:
+            raise UnsupportedError(
+                f"llama.cpp reorders the heads of linear attention, and one of {block.mixer.value_dim} values is no "
+                f"whole number of its blocks of {BLOCK}.",
+                "Set quantize=int8, or choose engine=openvino.",
+            )
 
 
 def _check_options(target: Target[Options]) -> None:

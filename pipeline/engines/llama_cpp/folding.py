@@ -1,4 +1,5 @@
-"""Factors that llama.cpp's graphs have no place for, moved into the weights beside them. No integer changes.
+"""Factors that llama.cpp's graphs have no place for, moved into the weights beside them, and rows in the order that
+those graphs expect. No integer changes.
 
 Adapters must follow the weights, so the same `RowGains` rewrite both, and an engine with adapters keeps them in a file.
 """
@@ -7,28 +8,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pipeline.checkpoints.linear import Linear
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.engines.llama_cpp.layout import LAYOUTS, unfoldable_roles
+from pipeline.engines.llama_cpp.engine import BLOCK, unfoldable_roles
+from pipeline.engines.llama_cpp.layout import LAYOUTS
+from pipeline.engines.llama_cpp.names import STACKED
 from pipeline.errors import ArtifactError
-from pipeline.models.decoder import Attention, Decoder, Norm
+from pipeline.models.decoder import Decoder
 from pipeline.models.lora import Delta
+from pipeline.models.mixers import Attending, Attention, DeltaNet, LatentAttention
 
-# For each linear role, the norm or the projection whose output it reads.
-_SOURCES = {
-    **dict.fromkeys(("qkv", "q", "k", "v"), "attn_norm"),
-    **dict.fromkeys(("gate_up", "gate", "up"), "mlp_norm"),
-    "o": "v",
-    "down": "up",
-}
-_STACKED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
+# For a linear role, the projection whose rows can take its smoothing in.
+_SOURCES = {"o": "v", "down": "up"}
+# Checkpoints have the smoothing of these in their norms. Engines of release 0.1 may list it among their gains.
+_NORM_SOURCES = dict.fromkeys(("qkv", "q", "k", "v"), "attn_norm") | dict.fromkeys(
+    ("gate_up", "gate", "up"), "mlp_norm"
+)
 
 
 @dataclass(frozen=True)
 class RowGains:
     decoder: Decoder
-    # "<layer>.<source>": float32 factors on the output of a norm or of a single projection.
+    # "<layer>.<role>": float32 factors on the output of a norm or of a single projection.
     gains: dict[str, np.ndarray]
 
     @classmethod
@@ -36,74 +39,115 @@ class RowGains:
         decoder = checkpoint.model.described()
         gains: dict[str, np.ndarray] = {}
         for layer, block in enumerate(decoder.blocks):
-            for role, projections in block.linears.items():
-                for module in projections.modules:
-                    scale = checkpoint.optional(f"{module}.pre_quant_scale")
-                    if scale is None:
-                        continue
-                    shared = gains.setdefault(f"{layer}.{_SOURCES[role]}", scale.numpy())
-                    if role in unfoldable_roles(block) or not np.array_equal(shared, scale.numpy()):
-                        raise ArtifactError(
-                            f"{module} has a smoothing scale that llama.cpp cannot apply.",
-                            "Run `dvc repro` with engine=llama_cpp, so that the checkpoint is made for it.",
-                        )
-            head = _query_gains(block.mixer)
-            if (head == 1).all():
+            for role, projections in block.products.items():
+                module = projections.modules[0]
+                if (scale := checkpoint.optional(f"{module}.pre_quant_scale")) is None:
+                    continue
+                if role not in _SOURCES or role in unfoldable_roles(block):
+                    raise ArtifactError(
+                        f"{module} has a smoothing scale that llama.cpp cannot apply.",
+                        "Run `dvc repro` with engine=llama_cpp, so that the checkpoint is made for it.",
+                    )
+                gains[f"{layer}.{_SOURCES[role]}"] = scale.numpy()
+            attention = block.mixer
+            if not isinstance(attention, Attending) or ((head := _query_gains(decoder, attention)) == 1).all():
                 continue
-            if block.mixer.q_norm:
-                gains[f"{layer}.q_norm"] = head
-            else:
-                gains[f"{layer}.q"] = np.tile(head, block.mixer.heads)
+            by_head = attention.q_norm and not (isinstance(attention, Attention) and attention.norms_span_heads)
+            role = "q_norm" if attention.q_norm else "q"
+            gains[f"{layer}.{role}"] = head if by_head else np.tile(head, attention.heads)
         return cls(decoder, gains)
 
-    def norm(self, tensor: torch.Tensor, norm: Norm, layer: int) -> torch.Tensor:
+    def norm(self, tensor: Tensor, role: str, layer: int) -> Tensor:
         """The weight or bias of one of a block's norms."""
-        block = self.decoder.blocks[layer]
-        sources = {block.mixer_norm: "attn_norm", block.mixer.q_norm: "q_norm", block.ffn_norm: "mlp_norm"}
-        gain = self.gains.get(f"{layer}.{sources[norm]}") if norm in sources else None
+        gain = self.gains.get(f"{layer}.{role}")
         return tensor if gain is None else tensor * torch.from_numpy(gain)
 
-    def linear(self, stored: Linear, role: str, layer: int) -> Linear:
-        if (found := self._row_gains(role, layer)) is not None:
-            gain = torch.from_numpy(found)
-            stored = replace(stored, bias=None if stored.bias is None else stored.bias * gain)
-            if stored.scales is None:
-                stored = replace(stored, values=stored.values * gain[:, None])
-            else:
-                stored = replace(stored, scales=stored.scales * gain[:, None])
+    def tensor(self, tensor: Tensor, role: str, layer: int) -> Tensor:
+        """One of `Block.tensors`."""
+        if role in ("conv", "delta_conv"):
+            tensor = tensor.flatten(1)
+        if role == "log_rate":
+            tensor = -tensor.exp()
         order = self._row_order(role, layer)
-        return replace(stored if order is None else stored.rows(torch.from_numpy(order)), pre_scale=None)
+        return tensor if order is None else tensor[order]
+
+    def linear(self, stored: Linear, role: str, layer: int) -> Linear:
+        if (gain := self._row_gains(role, layer)) is not None:
+            stored = stored.scaled(torch.from_numpy(gain))
+        if (order := self._row_order(role, layer)) is not None:
+            stored = stored.rows(torch.from_numpy(order))
+        if (order := self._column_order(role, layer)) is not None:
+            stored = _with_columns(stored, torch.from_numpy(order))
+        return replace(stored, pre_scale=None)
+
+    def undone(self, values: Tensor, role: str, layer: int) -> Tensor:
+        """The matrix of floats that `linear` turns into these."""
+        if (order := self._column_order(role, layer)) is not None:
+            values = values[:, order.argsort()]
+        if (order := self._row_order(role, layer)) is not None:
+            values = values[order.argsort()]
+        gain = self._row_gains(role, layer)
+        return values if gain is None else values / torch.from_numpy(gain)[:, None]
 
     def delta(self, delta: Delta, role: str, layer: int) -> Delta:
         """Its input now arrives smoothed, and its output must be scaled and ordered as the layer's is."""
-        gain = self._row_gains(role, layer)
-        order = self._row_order(role, layer)
-        b = delta.b if gain is None else delta.b * gain[:, None]
-        return Delta(delta.a / self.gains.get(f"{layer}.{_SOURCES[role]}", 1), b if order is None else b[order])
+        a = delta.a / self.gains.get(f"{layer}.{(_SOURCES | _NORM_SOURCES).get(role)}", 1)
+        b = delta.b
+        if (gain := self._row_gains(role, layer)) is not None:
+            b = b * gain[:, None]
+        if (order := self._row_order(role, layer)) is not None:
+            b = b[order]
+        if (order := self._column_order(role, layer)) is not None:
+            a = a[:, order]
+        return Delta(a, b)
 
     def _row_gains(self, role: str, layer: int) -> np.ndarray | None:
         linears = self.decoder.blocks[layer].linears
-        parts = {f"{layer}.{part}": linears[part].shape[0] for part in _STACKED.get(role, (role,))}
+        parts = {f"{layer}.{part}": linears[part].shape[0] for part in STACKED.get(role, (role,))}
         if not parts.keys() & self.gains.keys():
             return None
         return np.concatenate([self.gains.get(key, np.ones(rows, np.float32)) for key, rows in parts.items()])
 
     def _row_order(self, role: str, layer: int) -> np.ndarray | None:
-        """llama.cpp's Llama rotates neighbouring channels together; transformers' rotates the two halves of a head."""
-        attention = self.decoder.blocks[layer].mixer
-        rope = attention.rope
+        mixer = self.decoder.blocks[layer].mixer
+        if isinstance(mixer, DeltaNet):
+            return _delta_order(mixer, role)
+        rope = mixer.rope
         if role not in ("q", "k") or rope is None or rope.interleaved == LAYOUTS[self.decoder.family].interleaved:
             return None
-        rows = attention.linears[role].shape[0]
-        return np.arange(rows).reshape(-1, 2, attention.head_dim // 2).swapaxes(1, 2).reshape(-1)
+        # llama.cpp's Llama rotates neighbouring channels together; transformers' rotates the two halves of a head.
+        return np.arange(mixer.linears[role].shape[0]).reshape(-1, 2, rope.dims // 2).swapaxes(1, 2).reshape(-1)
+
+    def _column_order(self, role: str, layer: int) -> np.ndarray | None:
+        mixer = self.decoder.blocks[layer].mixer
+        return _delta_order(mixer, "delta_z") if isinstance(mixer, DeltaNet) and role == "delta_out" else None
 
 
-def _query_gains(attention: Attention) -> np.ndarray:
-    """[head_dim]: what q . k needs beyond a plain rotation and 1 / sqrt(head_dim).
+def _query_gains(decoder: Decoder, attention: Attending) -> np.ndarray:
+    """[head_dim]: what q . k needs beyond a plain rotation and the graph's own scale.
 
     llama.cpp has a key for RoPE's magnitude, but applies it again to every cached key whenever it shifts positions.
     """
-    gains = np.full(attention.head_dim, attention.scale / attention.head_dim**-0.5)
-    if attention.rope:
-        gains[: attention.rope.dims] *= attention.rope.magnitude**2
+    gains = np.full(attention.head_dim, attention.scale / LAYOUTS[decoder.family].scale(decoder, attention))
+    if rope := attention.rope:
+        rotated = slice(-rope.dims, None) if isinstance(attention, LatentAttention) else slice(rope.dims)
+        gains[rotated] *= rope.magnitude**2
     return gains.astype(np.float32)
+
+
+def _delta_order(mixer: DeltaNet, role: str) -> np.ndarray | None:
+    """In transformers, neighbouring value heads share a key head. In llama.cpp, they take the key heads in turn."""
+    heads = np.arange(mixer.value_heads).reshape(mixer.key_heads, -1).T.reshape(-1)
+    values = np.arange(mixer.o.columns).reshape(mixer.value_heads, -1)[heads].reshape(-1)
+    queries_and_keys = mixer.channels - len(values)
+    channels = np.concatenate([np.arange(queries_and_keys), queries_and_keys + values])
+    by_head = dict.fromkeys(("delta_a", "delta_b", "log_rate", "step_bias"), heads)
+    return (by_head | {"delta_z": values, "delta_qkv": channels, "delta_conv": channels}).get(role)
+
+
+def _with_columns(stored: Linear, order: Tensor) -> Linear:
+    """`order` moves whole blocks, if the scales are by groups."""
+    scales = stored.scales
+    if scales is not None and scales.shape[1] > 1:
+        scales = scales[:, order[::BLOCK] // stored.group_size]
+    return replace(stored, values=stored.values[:, order], scales=scales)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import llama_cpp
@@ -17,6 +18,7 @@ from pipeline.checkpoints.requantized import Requantized
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
+from pipeline.engines.llama_cpp.names import LAYER_EMBEDDING, LAYER_PROJECTION, ROUTED, ROUTER, linear_names
 from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
 from pipeline.engines.llama_cpp.vocabulary import END_KEYS
 from pipeline.manifest import read_manifest
@@ -28,47 +30,69 @@ def requantized(checkpoint: Path, engine: Path) -> Requantized:
     return Requantized(weights, weights.allowances, read_manifest(engine).options["gguf_type"], weights.file_type)
 
 
+class _Place(NamedTuple):
+    """Where the file holds a module."""
+
+    tensor: str
+    role: str | None = None  # of that tensor, if `RowGains` has rewritten it
+    layer: int = 0
+    top: int = 0  # the module's first row in it
+    expert: int | None = None
+
+
 class _OwnWeights(Checkpoint):
     """The unquantized checkpoint, with each matrix replaced by that in the GGUF file, as gguf's own code expands it."""
 
     def __init__(self, checkpoint: Path, engine: Path) -> None:
         super().__init__(checkpoint)
-        decoder = self.model.described()
         self._gains = RowGains.of(Checkpoint(checkpoint))
         file = gguf.GGUFReader(engine / MODEL_FILE)
         self.file_type = gguf.LlamaFileType(file.fields["general.file_type"].contents()).name.removeprefix("MOSTLY_")
         self._tensors = {tensor.name: tensor for tensor in file.tensors}
-        embed, head = self.ends(decoder.embedding, decoder.head)
-        # For each module: the file's tensor, that tensor's role and layer, and the module's rows in it.
-        self._places: dict[str, tuple[str, str | None, int, slice]] = {head: ("output", None, 0, slice(None))}
-        self._places[embed] = ("token_embd", None, 0, slice(None))  # also the head, if they are tied
-        for layer, block in enumerate(decoder.blocks):
-            for role, tensor in LAYOUTS[decoder.family].tensors.items():
-                top = 0
-                for part in block.linears[role].parts:
-                    self._places[part.module] = (f"blk.{layer}.{tensor}", role, layer, slice(top, top + part.rows))
-                    top += part.rows
+        self._places = _places(self)
 
     @property
     def allowances(self) -> dict[str, Allowance]:
         return {
-            name: _allowance(self._tensors[f"{place[0]}.weight"].tensor_type) for name, place in self._places.items()
+            name: _allowance(self._tensors[f"{place.tensor}.weight"].tensor_type)
+            for name, place in self._places.items()
         }
 
     def module(self, name: str) -> Linear:
         stored = super().module(name)
-        if name not in self._places:
+        if (place := self._places.get(name)) is None:
             return stored
-        tensor_name, role, layer, rows = self._places[name]
-        tensor = self._tensors[f"{tensor_name}.weight"]
-        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type), dtype=torch.float32)
-        if role is not None:
-            # The writer's change of a matrix of row numbers shows where each row went, and of ones by what factor.
-            numbers = torch.arange(len(values), dtype=torch.float64)[:, None]
-            probe = Linear(kind="float", values=torch.cat([numbers, torch.ones_like(numbers)], 1))
-            moved, gains = self._gains.linear(probe, role, layer).values.T
-            values = (values / gains[:, None].float())[(moved / gains).argsort()]
-        return replace(stored, values=values[rows])
+        tensor = self._tensors[f"{place.tensor}.weight"]
+        data = tensor.data if place.expert is None else tensor.data[place.expert]
+        values = torch.tensor(gguf.dequantize(data, tensor.tensor_type), dtype=torch.float32)
+        if place.role:
+            values = self._gains.undone(values, place.role, place.layer)[place.top : place.top + len(stored.values)]
+        return replace(stored, values=values)
+
+
+def _places(checkpoint: Checkpoint) -> dict[str, _Place]:
+    """By module."""
+    decoder = checkpoint.model.described()
+    layout = LAYOUTS[decoder.family]
+    embed, head = checkpoint.ends(decoder.embedding, decoder.head)
+    places = {embed: _Place("token_embd")}
+    if head != embed or "output" in layout.required:
+        places[head] = _Place("output")
+    if inputs := decoder.layer_inputs:
+        places[inputs.embedding] = _Place(LAYER_EMBEDDING)
+        places[inputs.projection.module] = _Place(LAYER_PROJECTION)
+    for layer, block in enumerate(decoder.blocks):
+        for role, tensor in linear_names(layout, block).items():
+            top = 0
+            for part in block.linears[role].parts:
+                places[part.module] = _Place(f"blk.{layer}.{tensor}", role, layer, top)
+                top += part.rows
+        if block.experts:
+            places[block.experts.router.scores.module] = _Place(f"blk.{layer}.{ROUTER}")
+            for index, expert in enumerate(block.experts.routed):
+                for role, tensor in ROUTED.items():
+                    places[expert.linears[role].modules[0]] = _Place(f"blk.{layer}.{tensor}", expert=index)
+    return places
 
 
 def _allowance(kind: gguf.GGMLQuantizationType) -> Allowance:

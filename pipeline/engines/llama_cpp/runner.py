@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.engines.jobs import LORA, OpenJob
 from pipeline.engines.llama_cpp.context import CHUNK, BatchToken, Context
 from pipeline.engines.llama_cpp.engine import Options
+from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, thread_count
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.runtime.runner import BASE, Runner
@@ -23,8 +24,10 @@ def open_runner(job: OpenJob[Options]) -> Runner:
 class LlamaStepper(Stepper):
     def __init__(self, job: OpenJob[Options]) -> None:
         decoder = job.manifest.model.described()
-        self.evicts = decoder.positions is None
-        self._window = decoder.smallest_window
+        self._window = LAYOUTS[decoder.family].window_limit(decoder)
+        self.eviction_obstacle = decoder.eviction_obstacle
+        if decoder.smallest_window and not self._window:
+            self.eviction_obstacle = "llama.cpp has dropped the tokens that a sliding window would reach again"
         self.threads = thread_count(job.options.threads)
         self._model = Model(job.folder / MODEL_FILE)
         self._adapters = {BASE: None} | dict(enumerate(_load_adapters(self._model, job)))

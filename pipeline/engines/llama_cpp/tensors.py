@@ -32,12 +32,13 @@ def add_floats(writer: gguf.GGUFWriter, name: str, values: torch.Tensor, float_t
     writer.add_tensor(name, _float_bytes(name, values, float_type), raw_dtype=GGMLQuantizationType[float_type])
 
 
-def add_linear(writer: gguf.GGUFWriter, name: str, stored: Linear, float_type: str) -> None:
+def add_linear(writer: gguf.GGUFWriter, name: str, stored: Linear, float_type: str, experts: int | None = None) -> None:
+    """With `experts`, it is that many matrices one below the other."""
+    rows = (experts, len(stored.values) // experts) if experts else (len(stored.values),)
     if stored.scales is None:
-        add_floats(writer, f"{name}.weight", stored.values, float_type)
+        add_floats(writer, f"{name}.weight", stored.values.reshape(*rows, -1), float_type)
     else:
-        rows = len(stored.values)
-        integers = stored.values.numpy().reshape(rows, -1, BLOCK)
+        integers = stored.values.numpy().reshape(len(stored.values), -1, BLOCK)
         if stored.kind == "int4":
             # Offset by 8. Byte i of a block holds element i in its low nibble and element i + 16 in its high one.
             nibbles = (integers + 8).view(np.uint8)
@@ -45,9 +46,9 @@ def add_linear(writer: gguf.GGUFWriter, name: str, stored: Linear, float_type: s
         scales = stored.scales.repeat_interleave(stored.group_size // BLOCK, 1)
         blocks = np.concatenate([_float_bytes(name, scales[..., None], "F16"), integers.view(np.uint8)], axis=2)
         kind = {"int8": GGMLQuantizationType.Q8_0, "int4": GGMLQuantizationType.Q4_0}[stored.kind]
-        writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
+        writer.add_tensor(f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=kind)
     if stored.bias is not None:
-        add_floats(writer, f"{name}.bias", stored.bias)
+        add_floats(writer, f"{name}.bias", stored.bias.reshape(rows))
 
 
 def _float_bytes(name: str, values: torch.Tensor, float_type: str) -> np.ndarray:

@@ -22,9 +22,16 @@ _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED_WORDS = (  # takes what may follow a word, and a number
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+%(ending)s|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*%(ending)s"
+    r"|%(number)s| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MARKED_WORDS = (_WORDS % r"\p{N}").replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_DEEPSEEK_RULES = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 )
 # llama.cpp has its splitting rules built in, and a file can only name one. By (rules, BPE's ignore_merges):
 _PRE_TOKENIZERS = {
@@ -33,7 +40,10 @@ _PRE_TOKENIZERS = {
     ((_WORDS % r"\p{N}",), False): "qwen2",
     ((_WORDS % r"\p{N}{1,3}",), True): "llama-bpe",
     ((_WORDS % r"\p{N}{1,3}",), False): "dbrx",
-    ((_CASED_WORDS,), True): "tekken",
+    ((_CASED_WORDS % {"ending": "", "number": r"\p{N}"},), True): "tekken",
+    ((_CASED_WORDS % {"ending": "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "number": r"\p{N}{1,3}"},), True): "gpt-4o",
+    ((_MARKED_WORDS,), False): "qwen35",
+    (_DEEPSEEK_RULES, False): "deepseek-v3",
 }
 # llama.cpp stops at each of these. The padding token of infill has no other effect.
 END_KEYS = ("eos", "eot", "eom", "fim_pad")
@@ -176,6 +186,6 @@ def _rule(step: Json) -> str | None:
         return "gpt-2" if step["use_regex"] else None
     if step["type"] == "Digits" and step["individual_digits"]:
         return "digits"
-    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
         return step["pattern"].get("Regex", "unknown")
     return "unknown"

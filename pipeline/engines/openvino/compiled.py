@@ -10,18 +10,16 @@ import openvino.opset13 as ops
 from pipeline.engines.jobs import OpenJob, load_adapters
 from pipeline.engines.openvino.engine import MODEL_FILE, Options
 from pipeline.errors import UnsupportedError
-from pipeline.models.decoder import Rope
 from pipeline.models.lora import Adapter
+from pipeline.models.pieces import Rope
 from pipeline.runtime.runner import BASE
 from pipeline.runtime.stepping import Stepper
-
-_PRODUCTS = ("qkv", "o", "gate", "up", "down")  # the roles that the graph multiplies by
 
 
 class CompiledStepper(Stepper):
     def __init__(self, job: OpenJob[Options]) -> None:
         self._decoder = job.manifest.model.described()
-        self.evicts = self._decoder.positions is None
+        self.eviction_obstacle = self._decoder.eviction_obstacle
         core = ov.Core()
         model = core.read_model(job.folder / MODEL_FILE)
         self._rewrite(model)
@@ -59,20 +57,20 @@ class CompiledStepper(Stepper):
     def _lora_inputs(self, slots: list[str], adapter: Adapter) -> dict[str, np.ndarray]:
         """A matrix for each of the graph's LoRA inputs; zeros of rank 1 where the adapter has none."""
         inputs = {}
+        unused = set(adapter.deltas)
         for layer, block in enumerate(self._decoder.blocks):
             for role, projections in block.linears.items():
                 name = f"lora.{layer}.{role}"
-                delta = adapter.delta(projections)
-                rows, columns = projections.shape
                 if f"{name}.a" in slots:
+                    delta = adapter.delta(projections)
+                    rows, columns = projections.shape
                     inputs[f"{name}.a"] = delta.a if delta else np.zeros((1, columns), np.float32)
                     inputs[f"{name}.b"] = delta.b if delta else np.zeros((rows, 1), np.float32)
-                elif delta and role in _PRODUCTS:
-                    changed = next(module for module in projections.modules if module in adapter.deltas)
-                    raise UnsupportedError(
-                        f"The adapter changes {changed}, which no built adapter did.",
-                        "Add it to lora.sources and rebuild.",
-                    )
+                    unused -= set(projections.modules)
+        if unused:
+            raise UnsupportedError(
+                f"The adapter changes {min(unused)}, which no built adapter did.", "Add it to lora.sources and rebuild."
+            )
         return {name: np.ascontiguousarray(matrix) for name, matrix in inputs.items()}
 
 

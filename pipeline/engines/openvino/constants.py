@@ -1,4 +1,4 @@
-"""Weights as OpenVINO constants, in the patterns that its CPU plugin keeps compressed."""
+"""Small nodes, and weights as constants in the patterns that the CPU plugin keeps compressed."""
 
 from typing import Any
 
@@ -18,8 +18,32 @@ def floats(values: torch.Tensor | np.ndarray | float | list[float]) -> Node:
     return ops.constant(np.asarray(values, dtype=np.float32))
 
 
-def ints(values: int | list[int]) -> Node:
+def ints(values: int | list[int] | list[list[int]]) -> Node:
     return ops.constant(np.asarray(values, dtype=np.int64))
+
+
+def parameter(name: str, shape: list[int], element_type: ov.Type) -> Node:
+    node = ops.parameter(shape, element_type, name=name)
+    node.output(0).set_names({name})
+    return node
+
+
+def reshaped(x: Node, *shape: int) -> Node:
+    """A 0 keeps that axis as it is."""
+    return ops.reshape(x, ints(list(shape)), True)
+
+
+def split(x: Node, axis: int, *sizes: int) -> list[Node]:
+    return ops.variadic_split(x, ints(axis), ints(list(sizes))).outputs()
+
+
+def swap_axes(x: Node, rank: int = 4) -> Node:
+    """Between [batch, new, heads, ...] and [batch, heads, new, ...]."""
+    return ops.transpose(x, ints([0, 2, 1, 3][:rank]))
+
+
+def soft_cap(x: Node, cap: float) -> Node:
+    return ops.multiply(ops.tanh(ops.multiply(x, floats(1 / cap))), floats(cap))
 
 
 def pack_nibbles(values: np.ndarray) -> np.ndarray:
@@ -29,16 +53,20 @@ def pack_nibbles(values: np.ndarray) -> np.ndarray:
 
 
 class Matrix:
-    """One stored [out, in] matrix. It can serve as a layer's weight and as an embedding table at once."""
+    """One stored [out, in] matrix. It can serve as a layer's weight and as an embedding table at once.
 
-    def __init__(self, stored: Linear, *, strict: bool) -> None:
-        self.shape = list(stored.values.shape)
+    With `experts`, it is that many matrices one below the other, and becomes [experts, out, in].
+    """
+
+    def __init__(self, stored: Linear, *, strict: bool, experts: int | None = None) -> None:
+        rows, columns = stored.values.shape
+        self.shape = [experts, rows // experts, columns] if experts else [rows, columns]
         self.scales: Node = None
         if stored.scales is None:
-            self.values = _float_constant(stored.values, strict)
+            self.values = _float_constant(stored.values.reshape(self.shape), strict)
             return
         groups = stored.scales.shape[1]
-        shape = [self.shape[0], groups, stored.group_size] if groups > 1 else self.shape
+        shape = [*self.shape[:-1], groups, stored.group_size] if groups > 1 else self.shape
         values = stored.values.numpy()
         if stored.kind == "int4":
             self.values = _raw_constant(pack_nibbles(values), shape, ov.Type.i4)
@@ -60,7 +88,7 @@ class Matrix:
                 node.get_rt_info()["decompression_0"] = ""
             return node
         node = ops.multiply(node, self.scales)
-        return ops.reshape(node, ints(self.shape), False) if len(self.values.shape) == 3 else node
+        return ops.reshape(node, ints(self.shape), False) if len(self.values.shape) > len(self.shape) else node
 
 
 def _raw_constant(data: np.ndarray, shape: list[int], element_type: Any) -> Node:

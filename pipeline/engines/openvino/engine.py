@@ -10,7 +10,7 @@ from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
 from pipeline.formats import FLOAT, INT4, INT8
 from pipeline.models.decoder import Model
-from pipeline.models.features import Feature
+from pipeline.models.features import DESCRIBED, Feature
 from pipeline.records import Auto, Natural
 
 if TYPE_CHECKING:
@@ -18,35 +18,14 @@ if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner
 
 MODEL_FILE = "openvino_model.xml"
-_FEATURES = frozenset(
-    {
-        Feature.LEARNED_POSITIONS,
-        Feature.ROPE,
-        Feature.NOPE,
-        Feature.ROPE_INTERLEAVED,
-        Feature.ROPE_PARTIAL,
-        Feature.ROPE_LINEAR,
-        Feature.ROPE_DYNAMIC,
-        Feature.ROPE_LLAMA3,
-        Feature.ROPE_LONGROPE,
-        Feature.ROPE_YARN,
-        Feature.YARN_RAMP,
-        Feature.SLIDING_WINDOW,
-        Feature.ATTENTION_SCALE,
-        Feature.FREE_HEAD_DIM,
-        Feature.QK_NORM,
-        Feature.QKV_BIAS,
-        Feature.OUTPUT_BIAS,
-        Feature.RMS_NORM,
-        Feature.LAYER_NORM,
-        Feature.GATED_MLP,
-        Feature.PLAIN_MLP,
-        Feature.MLP_BIAS,
-        Feature.SILU,
-        Feature.GELU,
-        Feature.GELU_TANH,
-        Feature.RELU,
-    }
+# OpenVINO's transformation finds no cache of their own in these, or cannot carry their arithmetic.
+_UNPAGED = (
+    Feature.ATTENTION_SOFTCAP,
+    Feature.LEARNED_SINKS,
+    Feature.SHARED_KV,
+    Feature.LATENT_ATTENTION,
+    Feature.DELTA_NET,
+    Feature.SHORT_CONV,
 )
 
 
@@ -62,7 +41,9 @@ class Options(EngineOptions):
     def paging_obstacle(self, model: Model) -> str | None:
         if self.kv_cache_precision == "u8":
             return "engine.kv_cache_precision is u8"
-        if any(block.mixer.head_dim % 16 for block in model.blocks):
+        if found := [feature for feature in _UNPAGED if feature in model.features]:
+            return f"this model has {found[0].value}"
+        if any(attention.head_dim % 16 for attention in model.described().attentions):
             return "16 does not divide the size of this model's heads"
         if "avx2" not in machine.hardware("cpu").extensions:
             return "this processor lacks AVX2"
@@ -83,7 +64,7 @@ class OpenVino(Engine[Options]):
     title = "OpenVINO"
     options = Options
     capabilities = Capabilities(
-        features=_FEATURES,
+        features=DESCRIBED,
         schemes=(FLOAT, INT8, INT4),
         heads=("none", "int8", "int4"),
         dtypes=("float32", "float16"),

@@ -11,6 +11,7 @@ from pipeline.engines.tensorrt_llm.options import Backend, Options
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.machine import Gpu
 from pipeline.models.decoder import Model, Opaque
+from pipeline.models.feed_forward import Experts
 
 # Settings that one backend reads, and the value that asks nothing of the other.
 _OWN_SETTINGS: dict[Backend, dict[str, object]] = {
@@ -46,8 +47,10 @@ def _sizes(model: Model) -> _Sizes:
     """Its graphs have no uneven blocks, so the first stands for all."""
     if isinstance(model, Opaque):
         return _Sizes(model.heads, model.kv_heads, model.head_dim, model.ffn)
-    block = model.blocks[0]
-    return _Sizes(block.mixer.heads, block.mixer.kv_heads, block.mixer.head_dim, block.ffn.up.rows)
+    attention = model.attentions[0]
+    ffn = model.blocks[-1].ffn
+    width = ffn.width if isinstance(ffn, Experts) else ffn.up.rows
+    return _Sizes(attention.heads, attention.kv_heads, attention.head_dim, width)
 
 
 def check_target(target: Target[Options], backend: Backend, install: Install) -> None:

@@ -1,9 +1,12 @@
 """GPT-2: learned positions, LayerNorm, biases everywhere, and an MLP without a gate."""
 
-from pipeline.models.decoder import Attention, Block, Decoder, Mlp, Norm, Projection
+from pipeline.models.decoder import Block, Decoder
 from pipeline.models.family import Family, Json
+from pipeline.models.feed_forward import Mlp
+from pipeline.models.mixers import Attention
 from pipeline.models.opaque import respelled, stored_dtype
 from pipeline.models.parts import Parts, projections
+from pipeline.models.pieces import Norm, Projection
 
 _DEFAULTS: Json = {
     "max_position_embeddings": 1024,
@@ -16,7 +19,7 @@ _DEFAULTS: Json = {
 
 def describe(config: Json) -> Decoder:
     config = _DEFAULTS | respelled(config)
-    parts = Parts("gpt2", config)
+    parts = Parts("gpt2", config, activation_key="activation_function")
     parts.require(add_cross_attention=False)
     return Decoder(
         family=parts.family,
@@ -55,7 +58,7 @@ def _block(parts: Parts, layer: int) -> Block:
     mlp = Mlp(
         up=Projection(module=f"{prefix}.mlp.c_fc", rows=parts.ffn, columns=hidden, bias=True),
         down=Projection(module=f"{prefix}.mlp.c_proj", rows=hidden, columns=parts.ffn, bias=True),
-        activation=parts.activation("activation_function"),
+        activation=parts.activation(),
     )
     return Block(
         mixer_norm=_norm(parts, f"{prefix}.ln_1"), mixer=attention, ffn_norm=_norm(parts, f"{prefix}.ln_2"), ffn=mlp

@@ -1,8 +1,9 @@
 """Phi-3: fused projections, and RoPE that may cover a part of each head."""
 
-from pipeline.models.decoder import Block, Decoder, RopeKind
+from pipeline.models.decoder import Block, Decoder
 from pipeline.models.family import Family, Json
 from pipeline.models.parts import Parts
+from pipeline.models.pieces import RopeKind
 
 _DEFAULTS: Json = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 _ROPE_ALIASES: dict[str, RopeKind] = {"su": "longrope", "yarn": "longrope"}  # its first releases called the scaling so
