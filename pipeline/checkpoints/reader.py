@@ -40,6 +40,10 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 self._paths.update(dict.fromkeys(file.keys(), path))
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._paths)
+
     def has(self, name: str) -> bool:
         return name in self._paths
 

@@ -9,7 +9,6 @@ from pipeline.cli import running
 from pipeline.cli.running import flag, number
 from pipeline.console import log
 from pipeline.errors import UnsupportedError
-from pipeline.models.mixers import Recurrent
 
 _DEFAULT_SINKS = 4
 _DEFAULT_CACHE = 1024
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = loaded.tokenizer
     with loaded.runner as runner:
         sinks = arguments.streaming_llm_start_size
-        if sinks and any(isinstance(block.mixer, Recurrent) for block in loaded.manifest.model.blocks):
+        if sinks and loaded.recurrent:
             raise UnsupportedError(
                 "--streaming_llm_start_size asks for attention sinks, but this model has a recurrent state, from "
                 "which no token can be evicted.",

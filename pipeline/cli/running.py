@@ -79,6 +79,7 @@ class Loaded:
     runner: "Runner"
     tokenizer: "Tokenizer"
     hidden_size: int
+    recurrent: bool = False  # the engine keeps a state, and not only a KV cache
 
 
 def load(arguments: argparse.Namespace) -> Loaded:
@@ -126,7 +127,7 @@ def _load_engine(arguments: argparse.Namespace) -> Loaded:
     runner = open_engine(
         folder, arguments.lora_dir, verify=False, threads=arguments.threads or configured_threads(folder)
     )
-    return Loaded(runner, tokenizer, manifest.model.hidden)
+    return Loaded(runner, tokenizer, manifest.model.hidden, manifest.model.recurrent)
 
 
 def sampling(arguments: argparse.Namespace, tokenizer: "Tokenizer") -> "Sampling":

@@ -2,7 +2,12 @@
 
 from pipeline.engines.base import Capabilities
 from pipeline.engines.registry import ENGINES, engine
+from pipeline.models.family import model_types
 from pipeline.models.features import Feature
+
+# The families that have passed the gate with real weights. All are tested on tiny seeded models.
+_REAL_WEIGHTS = ("llama", "gpt2", "granitemoe")
+_NEVER_RUN = ("tensorrt_llm",)  # written from its source, and tested on a stand-in
 
 _ROWS = {
     "`quantize`": "formats",
@@ -19,12 +24,21 @@ _ROWS = {
 
 def support_table() -> str:
     declared = [engine(name).capabilities for name in ENGINES]
-    settings = [
-        ["Families", *(", ".join(capabilities.families or ["any, by its features"]) for capabilities in declared)]
+    families = [
+        [f"`{family}`", *(_evidence(name, family) for name in ENGINES)] for family in model_types() if family != "glm"
     ]
-    settings += [[label, *(_cell(capabilities, field) for capabilities in declared)] for label, field in _ROWS.items()]
+    settings = [[label, *(_cell(capabilities, field) for capabilities in declared)] for label, field in _ROWS.items()]
     features = [[feature.value, *(_builds(capabilities, feature) for capabilities in declared)] for feature in Feature]
-    return f"{_table('', settings)}\n\n{_table('A model with', features)}"
+    return "\n\n".join([_table("Family", families), _table("Setting", settings), _table("A model with", features)])
+
+
+def _evidence(name: str, family: str) -> str:
+    taken = engine(name).capabilities.families
+    if taken is not None and family not in taken:
+        return "no"
+    if name in _NEVER_RUN:
+        return "not run"
+    return "**real weights**" if family in _REAL_WEIGHTS else "tiny"
 
 
 def _table(corner: str, rows: list[list[str]]) -> str:
@@ -37,7 +51,9 @@ def _builds(capabilities: Capabilities, feature: Feature) -> str:
         return "no"
     if capabilities.families is None:
         return "yes"
-    return ", ".join(family for family, built in capabilities.families.items() if feature in built)
+    having = [family for family, built in capabilities.families.items() if feature in built]
+    lacking = [family for family in capabilities.families if family not in having]
+    return ", ".join(having) if len(having) <= len(lacking) else f"all but {', '.join(lacking)}"
 
 
 def _cell(capabilities: Capabilities, field: str) -> str:

@@ -14,6 +14,7 @@ from pipeline.sources.repository import local_files
 def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
     """Wrap `model` with unmerged PEFT adapters named "0", "1" and so on. Fails unless every tensor is applied."""
     from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     for index, folder in enumerate(folders):
         local_files(folder, "adapter_model")
@@ -29,7 +30,9 @@ def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
             else:
                 model = get_peft_model(model, config, adapter_name=name)
             wanted = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-            missing = sorted(set(wanted) - set(tensors))
+            # One that was trained under transformers 4 has a pair for each expert, which PEFT fuses.
+            fused = convert_peft_adapter_state_dict_for_transformers(model, model.peft_config[name], tensors, name)
+            missing = sorted(set(wanted) - set(fused))
             unused = set_peft_model_state_dict(model, tensors, adapter_name=name).unexpected_keys
         except (ValueError, RuntimeError) as error:
             raise InputError(f"Adapter {folder} does not fit the model: {str(error)[:300]}", remedy) from error

@@ -240,6 +240,7 @@ class Opaque(_Outline):
     blocks: ClassVar[tuple[Block, ...]] = ()
     ropes: ClassVar[tuple[Rope, ...]] = ()
     features: ClassVar[frozenset[Feature]] = frozenset({Feature.OPAQUE})
+    recurrent: ClassVar[bool] = False
     eviction_obstacle: ClassVar[str] = "this model's family is not described, so its positions cannot be shifted"
 
     layers: int

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from pipeline.files import read_json
 from pipeline.specs import TokenizerSettings
@@ -24,9 +26,9 @@ class SourceTokenizer:
         return self.loaded(text, add_special_tokens=special_tokens)["input_ids"]
 
     def encode_chat(self, messages: Sequence[Message], *, answer: bool = True) -> list[int]:
-        return self.loaded.apply_chat_template(
-            list(messages), add_generation_prompt=answer, return_dict=False, strftime_now=TEMPLATE_DATE.strftime
-        )
+        # transformers turns a function among the template's variables into text, so its clock is set instead.
+        with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TEMPLATE_DATE)):
+            return self.loaded.apply_chat_template(list(messages), add_generation_prompt=answer, return_dict=False)
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.loaded.decode(list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)

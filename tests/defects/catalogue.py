@@ -162,5 +162,24 @@ ADAPTERS = [
     Defect("requests lose their adapter", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._request",
            ('"adapter": prompt.adapter', '"adapter": BASE'), "adapters.0."),
 ]
+SWAP = "a, b = list(layer.block_sparse_moe.experts.children())[1:3]; a._modules, b._modules = b._modules, a._modules"
+EXPERTS = [
+    of_quantization("two experts are swapped in the checkpoint", "experts", "calibrate", *after_export(SWAP),
+                    "weights.modules"),
+    of_quantization("a layer has its neighbour's router", "experts", "calibrate",
+                    *after_export("layer.block_sparse_moe.router.weight.copy_("
+                                  "model.model.layers[0].block_sparse_moe.router.weight)"), "weights.modules"),
+    Defect("the router takes one expert too few", "experts", "build", "engines.openvino.experts:_route",
+           ("floats(router.gain)", "floats([1] * (router.chosen - 1) + [0])"), "engine.kl"),
+    Defect("the experts' weights are not normalized", "experts", "build", "engines.openvino.experts:_route",
+           ("if router.normalize:", "if False:"), "engine.kl"),
+    Defect("two experts are swapped in the engine", "experts", "build", "checkpoints.reader:Checkpoint.routed",
+           ("in experts.routed:", "in map(experts.expert, (1, 0, *range(2, experts.count))):"), "engine.kl"),
+    Defect("the GGUF file has a router upside down", "gguf_experts", "build", f"{LLAMA_CPP}.build:_write_block",
+           ("checkpoint.module(experts.router.scores.module)",
+            "checkpoint.module(experts.router.scores.module).rows(torch.arange(experts.count).flip(0))"), "engine.kl"),
+    Defect("two experts are swapped in the GGUF file", "gguf_experts", "build", "checkpoints.reader:Checkpoint.routed",
+           ("in experts.routed:", "in map(experts.expert, (1, 0, *range(2, experts.count))):"), "engine.kl"),
+]
 # fmt: on
-DEFECTS = [*GENERATION, *TEXT, *FAR_POSITIONS, *WEIGHTS, *ADAPTERS]
+DEFECTS = [*GENERATION, *TEXT, *FAR_POSITIONS, *WEIGHTS, *ADAPTERS, *EXPERTS]

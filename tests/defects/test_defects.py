@@ -29,6 +29,8 @@ BUILDS = {
     "gguf_type": ("llama_cpp", "none", {"engine.gguf_type": "Q4_0"}),
     "merged": ("openvino", "int4", WITH_ADAPTER | {"lora.mode": "merged", "model.prompt_template": "vicuna"}),
     "aoti": ("aoti", "int8", {}),
+    "experts": ("openvino", "int4_awq", {}),
+    "gguf_experts": ("llama_cpp", "int8", {}),
     "tensorrt_llm": ("tensorrt_llm", "fp8", WITH_ADAPTER | {"engine.backend": "pytorch"}),
 }
 
@@ -52,7 +54,9 @@ def sound(zoo, tmp_path_factory):
     def build(name):
         if name not in made:
             engine, quantize, settings = BUILDS[name]
-            project = Project.create(tmp_path_factory.mktemp(name) / "project", zoo.model())
+            project = Project.create(
+                tmp_path_factory.mktemp(name) / "project", zoo.model("granitemoe" if "experts" in name else "llama")
+            )
             shutil.copytree(zoo.adapter(zoo.model()), project.root / "models/adapter")
             if engine == "tensorrt_llm":
                 settings = settings | {"engine.command": standin.command()}

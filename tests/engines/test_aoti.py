@@ -27,9 +27,9 @@ def stepped_logits(runner, ids=TEXT.ids):
 
 
 def test_an_undescribed_family_equals_transformers_over_several_chunks(zoo):
-    """Gemma 2 scales its embedding, caps scores and logits, has four norms a layer, and alternates its windows."""
+    """VaultGemma scales its embedding, caps scores and logits, and alternates its windows."""
     caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 9}
-    model = zoo.model("gemma2", head_dim=16, sliding_window=9, max_position_embeddings=1024, **caps)
+    model = zoo.model("vaultgemma", head_dim=16, sliding_window=9, max_position_embeddings=1024, **caps)
     limits = Limits(max_batch_size=2, max_input_len=CHUNK + 40, max_seq_len=CHUNK + 60, max_beam_width=2)
     oracle, long = zoo.original(model), Prompt(tiny.token_rows([CHUNK + 1])[0])
     with open_engine(zoo.build("aoti", model, limits=limits)[0]) as runner:
@@ -43,12 +43,22 @@ def test_an_undescribed_family_equals_transformers_over_several_chunks(zoo):
     ("family", "changes", "message"),
     [
         ("bloom", {}, "cannot build this bloom model"),
-        ("granite", {"max_position_embeddings": 64, "rope_scaling": {"type": "dynamic", "factor": 4.0}}, "max_seq_len"),
+        ("gemma", {"max_position_embeddings": 64, "rope_scaling": {"type": "dynamic", "factor": 4.0}}, "max_seq_len"),
     ],
 )
 def test_a_decoder_that_cannot_be_traced_is_refused_by_name(zoo, family, changes, message):
     with pytest.raises(UnsupportedError, match=message):
         zoo.build("aoti", zoo.model(family, **changes))
+
+
+def test_compiled_experts_and_a_recurrent_state_equal_transformers_over_several_chunks(zoo):
+    model = zoo.model("qwen3_5_moe_text", max_position_embeddings=1024)
+    limits = Limits(max_batch_size=2, max_input_len=CHUNK + 40, max_seq_len=CHUNK + 60, max_beam_width=2)
+    oracle, long = zoo.original(model), Prompt(tiny.token_rows([CHUNK + 1])[0])
+    with open_engine(zoo.build("aoti", model, limits=limits)[0]) as runner:
+        np.testing.assert_allclose(runner.score(long), oracle.score(long), atol=2e-3)
+        for sampling in (GREEDY, replace(GREEDY, num_beams=2)):
+            assert beams(runner, [long, *PROMPTS], sampling) == beams(oracle, [long, *PROMPTS], sampling)
 
 
 @pytest.mark.parametrize("head", ["int4", "fp8"])
@@ -136,12 +146,15 @@ def test_an_adapter_or_a_table_that_does_not_fit_is_refused(zoo):
     ],
     ids=["none", "int8", "int4_awq", "fp8"],
 )
-def test_16_bit_engines_on_cuda_follow_the_simulation_and_repeat(zoo, dtype, recipe, stored, limit):
-    folder, checkpoint = zoo.build("aoti", zoo.model(), recipe, dtype=dtype)
+@pytest.mark.parametrize("family", ["llama", "olmoe"])
+def test_16_bit_engines_on_cuda_follow_the_simulation_and_repeat(zoo, family, dtype, recipe, stored, limit):
+    folder, checkpoint = zoo.build("aoti", zoo.model(family), recipe, dtype=dtype)
     details, expected = read_manifest(folder).details, simulated_logits(checkpoint)
     assert set(details["tensor_types"]) == {stored} and not details["emulated"]
     with open_engine(folder) as runner:
         stepped = stepped_logits(runner)
-        assert max(kl(expected, runner.score(TEXT)), kl(expected, stepped)) < limit
+        for logits in (runner.score(TEXT), stepped):
+            # Rounding now and then tips a router.
+            assert (np.median if family == "olmoe" else np.mean)([*map(kl, expected, logits)]) < limit
     with open_engine(folder) as runner:
         np.testing.assert_array_equal(stepped_logits(runner), stepped)

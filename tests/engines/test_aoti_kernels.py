@@ -8,8 +8,9 @@ import torch
 from pipeline.checkpoints.linear import Linear, round_to
 from pipeline.engines.aoti.attention import attend, attention_settings
 from pipeline.engines.aoti.cuda_graph import StepGraph
-from pipeline.engines.aoti.linears import fused_gate, pack, place, project
+from pipeline.engines.aoti.linears import fused_gate, pack, place, project, project_routed
 from pipeline.engines.aoti.plan import LayerInputs, Setup
+from pipeline.engines.aoti.routing import by_pair, by_tile
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 SETUP = Setup(device="cuda", dtype="bfloat16", fp8_cache=False, cache_shape=(2, 3, 2, 1200, 96), parts=4)
@@ -21,12 +22,8 @@ def error(expected, actual):
     return float((actual.cpu() - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("kind", ["float", "int8", "int4", "fp8"])
-def test_the_product_equals_float64(kind, dtype):
-    torch.manual_seed(0)
-    setup, rows, columns = replace(SETUP, dtype=dtype), 208, 576
-    linear = Linear(
+def random_linear(kind, rows, columns):
+    return Linear(
         kind=kind,
         values=torch.randint(-8, 8, (rows, columns)).to(
             {"float": torch.float32, "fp8": torch.float8_e4m3fn}.get(kind, torch.int8)
@@ -35,6 +32,14 @@ def test_the_product_equals_float64(kind, dtype):
         bias=30 * torch.randn(rows),
         input_scale=torch.tensor(2.0**-8) if kind == "fp8" else None,
     )
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("kind", ["float", "int8", "int4", "fp8"])
+def test_the_product_equals_float64(kind, dtype):
+    torch.manual_seed(0)
+    setup, rows, columns = replace(SETUP, dtype=dtype), 208, 576
+    linear = random_linear(kind, rows, columns)
     weights = place(pack("layer", linear, setup.compute), setup)
     for tokens, decoding in ((1, True), (19, True), (19, False)):
         x, residual = torch.randn(tokens, 1, columns), 30 * torch.randn(tokens, 1, rows)
@@ -53,6 +58,34 @@ def test_the_product_equals_float64(kind, dtype):
         assert error(round_to("fp8", inner, scale), rounded.float() * scale) < 0.04
 
 
+@pytest.mark.parametrize("kind", ["float", "int8", "int4", "fp8"])
+def test_each_pair_is_multiplied_by_its_own_expert(kind):
+    torch.manual_seed(0)
+    count, rows, columns = 5, 208, 576
+    experts = [random_linear(kind, rows, columns) for _ in range(count)]
+    packed = [pack("gate_up", expert, SETUP.compute) for expert in experts]
+    stored = {
+        name: torch.stack([one[name] for one in packed]) if first.ndim else first for name, first in packed[0].items()
+    }
+    weights = place(stored, SETUP)
+    for tokens, route in (
+        (3, by_pair),
+        (1, lambda chosen: by_tile(chosen, count)),
+        (70, lambda chosen: by_tile(chosen, count)),
+    ):
+        x = torch.randn(tokens, columns)
+        chosen = torch.rand(tokens, count - 1).argsort(1)[:, :2]  # the last expert gets no token
+        seen = round_to("fp8", x, experts[0].input_scale) if kind == "fp8" else x
+        pairs = [(seen[token], experts[index]) for token in range(tokens) for index in chosen[token]]
+        expected = torch.stack([expert.dequantize() @ row + expert.bias for row, expert in pairs])
+        routing = route(chosen.cuda())
+        assert error(expected, project_routed(x.cuda(), weights, "gate_up", SETUP, routing)) < TOLERANCE["bfloat16"]
+        if kind != "int4":
+            gate, up = expected.chunk(2, -1)
+            inner = fused_gate(x.cuda(), weights, SETUP, routing).float()
+            assert error(torch.nn.functional.silu(gate) * up, inner) < 2 * TOLERANCE["bfloat16"]
+
+
 @pytest.mark.parametrize(
     ("dtype", "fp8", "window", "softcap"),
     [("float32", False, None, 0), ("float32", True, 70, 5), ("bfloat16", True, None, 0), ("float16", False, 70, 0)],
@@ -63,6 +96,7 @@ def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, wind
     cpu = replace(gpu, device="cpu", dtype="float32")
     caches = [torch.full(gpu.cache_shape, torch.nan).to(one.device, one.cache_type) for one in (cpu, gpu)]
     settings = attention_settings(0.1, window, (0.5, 0.25))
+    sinks = 3 * torch.randn(6) if window else None
     for slots, positions, decoding in (
         ([1], [range(1090)], False),
         ([1], [range(1090, 1101)], False),
@@ -74,9 +108,9 @@ def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, wind
         qkv = torch.randn(2 if decoding else 1, *positions.shape, 10, 96)
         angles = 6 * torch.rand(*positions.shape, 48)
         rest = [torch.tensor(slots), positions, torch.stack([angles.cos(), angles.sin()], 2), torch.arange(1103)]
-        expected = attend(qkv, LayerInputs(caches[0], *rest), settings, cpu, decoding, softcap)
+        expected = attend(qkv, LayerInputs(caches[0], *rest), settings, cpu, decoding, softcap, sinks)
         step = LayerInputs(caches[1], *(tensor.cuda() for tensor in rest))
-        actual = attend(qkv.cuda(), step, settings.cuda(), gpu, decoding, softcap)
+        actual = attend(qkv.cuda(), step, settings.cuda(), gpu, decoding, softcap, sinks.cuda() if window else None)
         # A last-bit difference now and then tips a key into the next FP8 value.
         assert error(expected, actual) < max(TOLERANCE[dtype], 1e-3 * fp8)
 

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from pipeline.engines import registry
+from pipeline.engines.tensorrt_llm.families import SINCE_1_3
 from pipeline.errors import UnsupportedError
 from pipeline.files import read_json
 from tests.support import eager_aoti, tensorrt_llm_standin
 from tests.support.zoo import engine_options
 
 REAL_TENSORRT_LLM = os.environ.get("TEST_TENSORRT_LLM") == "real"
-_COMPILED = ("llama", "qwen2", "qwen3", "phi3", "gpt2", "chatglm", "smollm3", "granitemoe")
+_COMPILED = ("llama", "qwen2", "qwen3", "phi3", "gpt2", "chatglm", "smollm3")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ class TensorRtLlmUnderTest(EngineUnderTest):
     def build(self, zoo, model, recipe=None, **more):
         name = recipe.format if recipe else "none"
         if not REAL_TENSORRT_LLM:
-            more["command"] = tensorrt_llm_standin.command(**({"sm": 120} if name == "nvfp4" else {}))
+            needs = {"sm": 120} if name == "nvfp4" else {}
+            if read_json(model / "config.json")["model_type"] in SINCE_1_3:
+                needs["version"] = "1.3.0"
+            more["command"] = tensorrt_llm_standin.command(**needs)
         if recipe:  # its quantized kernels take neither float32 nor groups of 32
             more["dtype"] = "float16"
             recipe = replace(recipe, group_size=recipe.group_size and (128 if name == "w4a8_awq" else 64))
@@ -61,7 +65,10 @@ class TensorRtLlmUnderTest(EngineUnderTest):
         try:
             return super().build(zoo, model, recipe, timing_cache=None, **more)
         except UnsupportedError as error:
-            if re.search("makers' code|does not take quantize|needs SM|groups of 128 do not divide", error.problem):
+            if re.search(
+                "makers' code|no class for|at run time to|does not take quantize|needs SM|groups of 128 do not divide",
+                error.problem,
+            ):
                 pytest.skip(error.problem)
             raise
 

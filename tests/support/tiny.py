@@ -146,7 +146,8 @@ VARIANTS = {
             "num_kv_shared_layers": 0,
         },
     ),
-    "truncate": ("llama", {"rope_scaling": YARN | {"truncate": False}}),
+    "truncate": ("gpt_oss", {"rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False}}),
+    "truncate_by_tensor": ("llama", {"rope_scaling": YARN | {"truncate": False}}),
     "swiglu_limit": ("gpt_oss", {"swiglu_limit": 1.0}),
     "mlp_only_layers": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
     "q_lora_rank": ("deepseek_v3", {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
@@ -221,7 +222,8 @@ def make_model(folder, family="llama", seed=0, dtype=torch.float32, **changes):
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(CONFIGS.get(family, _SIZES) | changes)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
-        weight.data = random_weight(name, weight.shape, generator)
+        offset = "norm" in name and name.endswith("weight") and not weight.any()  # the family adds 1 to this norm
+        weight.data = random_weight(name, weight.shape, generator) - int(offset)
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "e_score_correction_bias")):
             buffer.data = random_weight(name, buffer.shape, generator)
@@ -264,11 +266,19 @@ def _make_chatglm(folder, generator, config):
 
 
 def make_adapter(folder, model_folder, seed=0, **options):
-    """A real PEFT adapter whose update is far from zero. It targets every linear layer unless told otherwise."""
+    """A real PEFT adapter whose update is far from zero.
+
+    Unless told otherwise, it targets every linear layer of the blocks, apart from routers and their experts.
+    """
     import peft
 
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options)
+    targets = "all-linear"
+    if any("experts" in name or "per_layer" in name for name, _ in model.named_modules()):
+        targets = [
+            name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and ".layers." in name
+        ]
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": targets} | options)
     wrapped = peft.get_peft_model(model, config)
     generator = torch.Generator().manual_seed(seed + 100)
     for name, weight in wrapped.named_parameters():

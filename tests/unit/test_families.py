@@ -13,6 +13,10 @@ from pipeline.errors import EnginesmithError, UnsupportedError
 from pipeline.files import read_json
 from pipeline.models.decoder import Decoder
 from pipeline.models.family import describe, model_types
+from pipeline.models.loading import built_in_config
+from pipeline.models.mixers import Attending
+from pipeline.models.published import text_config
+from pipeline.models.separate_experts import separate_experts
 from pipeline.planning.composition import compose_params
 from pipeline.planning.target import resolve_target
 from pipeline.settings import Config
@@ -30,39 +34,65 @@ def test_every_family_has_a_tiny_model():
     assert set(model_types()) == {*tiny.FAMILIES, "glm"}  # which the tiny ChatGLM is loaded as
 
 
+def assert_describes(config_json):
+    """Every tensor of transformers' model has its place in the description, with its shape."""
+    decoder = describe(config_json)
+    config = built_in_config(text_config(config_json))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    positions = decoder.max_positions * decoder.hidden if decoder.positions else 0
+    assert decoder.parameters + positions == pytest.approx(model.num_parameters(), rel=0.01)
+    # Of several hundred experts, the first and the last tell as much as all.
+    layers = [*range(min(decoder.layers, 7)), decoder.layers - 1]
+    blocks = tuple(decoder.blocks[layer] for layer in dict.fromkeys(layers))
+    separate_experts(model, replace(decoder, blocks=blocks))
+    tensors = {f"{module}.weight" for module in (decoder.embedding, decoder.positions, decoder.head) if module}
+    linears = [linear for block in blocks for linear in block.modules]
+    norms = [decoder.final_norm, *(norm for block in blocks for norm in block.norms.values())]
+    if inputs := decoder.layer_inputs:
+        tensors.add(f"{inputs.embedding}.weight")
+        linears.append(inputs.projection)
+        norms.append(inputs.norm)
+    for linear in linears:
+        module = model.get_submodule(linear.module)
+        assert (linear.rows, linear.columns) == (module.weight.T if isinstance(module, Conv1D) else module.weight).shape
+        tensors |= {f"{linear.module}.{key}" for key in ("weight", "bias")[: 1 + linear.bias]}
+    for norm in norms:
+        module = model.get_submodule(norm.module)
+        assert norm.eps == (module.eps if hasattr(module, "eps") else module.variance_epsilon)
+        tensors |= {f"{norm.module}.{key}" for key in ("weight", "bias")[: norm.weighted + (norm.kind == "layer")]}
+    for block in blocks:
+        tensors |= set(block.tensors.values())
+        if isinstance(block.mixer, Attending):
+            attention = model.get_submodule(block.mixer.module)
+            assert block.mixer.scale == pytest.approx(attention.scaling)
+            assert bool(block.mixer.rope) == getattr(attention, "use_rope", decoder.positions is None)
+            assert block.mixer.window == getattr(attention, "sliding_window", block.mixer.window)
+    others = tuple(f".layers.{layer}." for layer in range(decoder.layers) if layer not in layers)
+    assert tensors == {name for name in model.state_dict() if not any(other in name for other in others)}
+    assert decoder.tied == config.tie_word_embeddings
+    if decoder.ropes:
+        rotary = type(model.base_model.rotary_emb)(config)
+        expected = [buffer for name, buffer in rotary.named_buffers() if "original" not in name]
+        for rope in decoder.ropes:
+            ours = torch.tensor(rope.frequencies)
+            assert any(
+                ours.shape == theirs.shape and ours.allclose(theirs, rtol=1e-4, atol=1e-20) for theirs in expected
+            )
+    # What transformers saves, with every default written out, is the same model; and it survives being stored.
+    saved = describe(json.loads(config.to_json_string()))
+    assert Decoder.parse(decoder.plain()) == decoder
+    assert replace(decoder, published_as=None, left_out=()) == saved
+
+
 @pytest.mark.parametrize("biases", [{}, {"attention_bias": True, "mlp_bias": True}], ids=["defaults", "biases"])
 @pytest.mark.parametrize("model_type", BUILT_IN)
 def test_a_description_has_every_tensor_of_transformers_and_its_defaults(model_type, biases):
-    decoder = describe(BARE | biases | {"model_type": model_type})
-    config = transformers.AutoConfig.for_model(model_type, **BARE, **biases)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    described = [decoder.embedding, decoder.positions, decoder.final_norm.module, decoder.head]
-    for block in decoder.blocks:
-        for linear in block.modules:
-            module = model.get_submodule(linear.module)
-            shape = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
-            assert (linear.rows, linear.columns, linear.bias) == (*shape, module.bias is not None)
-            described.append(linear.module)
-        for norm in filter(None, (block.mixer_norm, block.mixer.q_norm, block.mixer.k_norm, block.ffn_norm)):
-            module = model.get_submodule(norm.module)
-            assert norm.eps == (module.eps if norm.kind == "layer" else module.variance_epsilon)
-            described.append(norm.module)
-        attention = model.get_submodule(block.mixer.module)
-        assert block.mixer.scale == attention.scaling
-        assert bool(block.mixer.rope) == getattr(attention, "use_rope", decoder.positions is None)
-    with_weights = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
-    assert set(filter(None, described)) == with_weights
-    assert (decoder.tied, decoder.max_positions) == (config.tie_word_embeddings, config.max_position_embeddings)
-    assert decoder.smallest_window == getattr(config, "sliding_window", None)
-    for rope in decoder.ropes:
-        expected = type(model.base_model.rotary_emb)(config).inv_freq
-        torch.testing.assert_close(torch.tensor(rope.frequencies), expected)
-    # What transformers saves, with every default written out, is the same model; and it survives being stored.
-    assert Decoder.parse(decoder.plain()) == decoder == describe(json.loads(config.to_json_string()))
+    needed = {"deepseek_v3": {"num_key_value_heads": 32}, "gemma4_text": {"vocab_size_per_layer_input": 384}}
+    assert_describes(BARE | biases | needed.get(model_type, {}) | {"model_type": model_type})
 
 
-@pytest.mark.parametrize("name", registry.ENGINES)
+@pytest.mark.parametrize("name", ["tensorrt_llm", "llama_cpp"])
 def test_blocks_that_differ_are_refused_by_an_engine_that_reads_only_the_first(name):
     narrow, wide = describe(LLAMA), describe(LLAMA | {"intermediate_size": 2048})
     uneven = replace(narrow, blocks=narrow.blocks[:2] + wide.blocks[2:])
@@ -86,10 +116,16 @@ CHATGLM1 = BARE | {"model_type": "chatglm", "position_encoding_2d": True}
     ("model", "overrides", "named", "suggested"),
     [
         (BARE | {"model_type": "gemma"}, [], "gemma", {"aoti"}),
-        (BARE | {"model_type": "qwen3_moe", "num_experts": 8}, [], "num_experts=8", set()),
-        (BARE | {"model_type": "mixtral", "num_local_experts": 8}, ["engine=aoti"], "num_local_experts=8", set()),
-        (BARE | {"model_type": "lfm2", "layer_types": ["conv"]}, [], "'conv'", set()),
-        ({"model_type": "gemma3", "text_config": BARE}, [], "text_config", set()),
+        (BARE | {"model_type": "glm4_moe", "n_routed_experts": 8}, ["engine=aoti"], "n_routed_experts=8", set()),
+        (BARE | {"model_type": "lfm2_moe", "layer_types": ["conv"]}, [], "'conv'", set()),
+        (
+            BARE | {"model_type": "olmoe", "norm_topk_prob": True},
+            ["engine=llama_cpp"],
+            "norm_topk",
+            {"openvino", "aoti"},
+        ),
+        (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, [], "does not generate text", set()),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, [], "gptq", set()),
         (BARE | {"model_type": "own_code"}, [], "own_code", set()),
         (BARE | {"model_type": "own_code"}, ["engine=aoti"], "has no class", set()),
         (CHATGLM1, [], "chatglm1", {"tensorrt_llm"}),

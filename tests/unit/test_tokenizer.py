@@ -6,6 +6,8 @@ import pytest
 import sentencepiece
 
 from pipeline.errors import ConfigError
+from pipeline.specs import TokenizerSettings
+from pipeline.text.source_tokenizer import SourceTokenizer
 from pipeline.text.tokenizer_import import import_tokenizer
 from tests.support import tiny
 
@@ -54,3 +56,11 @@ def test_user_defined_pieces_stay_whole(tmp_path):
     theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "own.model"))
     for text in ("a<br>river (*) the stone", "<br><br>", "the <b>"):
         assert ours.encode(text, special_tokens=False) == theirs.encode(text)
+
+
+def test_a_template_that_tells_the_date_gives_one_day_here_and_under_transformers(zoo):
+    template = "{{ strftime_now('%d %B %Y') }}: {{ messages[0].content }}"
+    settings = TokenizerSettings(prompt_template=template, end_tokens=(), trust_remote_code=False)
+    ours = import_tokenizer(zoo.model()).with_template(template)
+    expected = ours.encode("01 January 2026: a river")
+    assert ours.encode_chat(ASK) == SourceTokenizer(zoo.model(), settings).encode_chat(ASK) == expected

@@ -10,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.console import working
 from pipeline.engines.jobs import BuildJob, load_adapters
 from pipeline.engines.tensorrt_llm.adapters import Slots, check_roles, slots_for, write_adapters
@@ -18,11 +17,12 @@ from pipeline.engines.tensorrt_llm.client import Worker, project_root
 from pipeline.engines.tensorrt_llm.engine import ENGINE
 from pipeline.engines.tensorrt_llm.flags import build_flags, llm_arguments
 from pipeline.engines.tensorrt_llm.install import find_install
+from pipeline.engines.tensorrt_llm.layout import lay_out
 from pipeline.engines.tensorrt_llm.options import LAYOUT, SERVE_CONFIG, Backend, Options
 from pipeline.engines.tensorrt_llm.readback import check_pytorch_checkpoint
 from pipeline.engines.tensorrt_llm.serving import prepare_serving
 from pipeline.errors import ArtifactError
-from pipeline.files import copy_files, folder_files, read_json, write_json, write_text
+from pipeline.files import read_json, write_json, write_text
 from pipeline.models.lora import Adapter
 
 
@@ -100,14 +100,10 @@ def _check_engine(job: BuildJob[Options], output: Path) -> None:
 
 def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slots: Slots | None) -> None:
     check_pytorch_checkpoint(job.checkpoint, job.info.recipe)
-    # The loader takes every safetensors file in the folder for weights.
-    copy_files(job.checkpoint, [name for name in folder_files(job.checkpoint) if name != FOLDS_FILE], output)
-    job.tokenizer.write(output)
     model = job.info.model.described()
+    lay_out(job.checkpoint, output, model)
+    job.tokenizer.write(output)
     lora = None
-    if model.family == "phi3":
-        # Its Phi-3 reads this field, which the makers' config.json has and transformers' class does not.
-        write_json(output / "config.json", {"attention_bias": False} | read_json(output / "config.json"))
     if slots:
         write_adapters(adapters, model, slots, output / "lora")
         lora = slots.lora_config(len(adapters))

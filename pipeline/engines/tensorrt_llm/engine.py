@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Missing, Target
 from pipeline.engines.tensorrt_llm.client import COMMAND_VARIABLE, resolve_command
-from pipeline.engines.tensorrt_llm.families import FAMILIES, ON_BOTH_BACKENDS
+from pipeline.engines.tensorrt_llm.families import FAMILIES, ON_PYTORCH, ON_TENSORRT
 from pipeline.engines.tensorrt_llm.install import INSTALL, backend_of, backends_of, find_install
 from pipeline.engines.tensorrt_llm.options import LAYOUT, Options
+from pipeline.errors import UnsupportedError
 from pipeline.formats import CheckpointRequirements
+from pipeline.limits import Limits
 from pipeline.machine import Hardware
+from pipeline.models.decoder import Model
 
 if TYPE_CHECKING:
     from pipeline.engines.jobs import BuildJob, OpenJob
@@ -44,10 +47,12 @@ class TensorRtLlm(Engine[Options]):
 
     def capabilities_with(self, options: Options) -> Capabilities:
         if backend_of(options) == "tensorrt":
-            return replace(self.capabilities, prompt_table=options.max_prompt_embedding_table_size > 0)
+            return replace(
+                self.capabilities, families=ON_TENSORRT, prompt_table=options.max_prompt_embedding_table_size > 0
+            )
         return replace(
             self.capabilities,
-            families=ON_BOTH_BACKENDS,
+            families=ON_PYTORCH,
             named_formats=("none", "int4_awq", "fp8", "w4a8_awq", "nvfp4"),
             dtypes=("float16", "bfloat16"),
             prompt_table=False,
@@ -98,6 +103,19 @@ class TensorRtLlm(Engine[Options]):
                 )
             ]
         return missing
+
+    def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
+        if capabilities.families == ON_TENSORRT and model.family in ON_PYTORCH:
+            if model.family not in ON_TENSORRT:
+                raise UnsupportedError(
+                    f"The tensorrt backend does not take the {model.family} family.", "Set engine.backend=pytorch."
+                )
+            if model.published_as or model.left_out:
+                raise UnsupportedError(
+                    "The tensorrt backend's converter reads only a plain language model in floats.",
+                    "Set engine.backend=pytorch.",
+                )
+        super().check_model(model, limits, capabilities)
 
     def check(self, target: Target[Options]) -> None:
         from pipeline.engines.tensorrt_llm.refusals import check_target

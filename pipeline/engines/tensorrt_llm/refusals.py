@@ -5,6 +5,7 @@ from typing import NamedTuple
 from pipeline.console import log
 from pipeline.engines.base import Target
 from pipeline.engines.tensorrt_llm.adapters import FIRST_MLP, check_roles, targeted_roles
+from pipeline.engines.tensorrt_llm.families import SINCE_1_3
 from pipeline.engines.tensorrt_llm.flags import SWIGLU_PLUGINS, check_pass_through
 from pipeline.engines.tensorrt_llm.install import Install
 from pipeline.engines.tensorrt_llm.options import Backend, Options
@@ -30,6 +31,11 @@ _FORMATS_OF_FAMILY = {
     ("tensorrt", "chatglm1"): ("none", "int8", "int4"),
     # Its loader cuts the fused projections by rows, which packed integers do not survive.
     ("pytorch", "phi3"): ("none", "fp8", "nvfp4"),
+    **{
+        ("pytorch", family): ("none", "fp8", "nvfp4") for family in ("gemma3_text", "mixtral", "qwen2_moe", "qwen3_moe")
+    },
+    # Their loaders cut, fuse or transpose weights, and know the scales only of their makers' own quantized releases.
+    **{("pytorch", family): ("none",) for family in ("gpt_oss", "deepseek_v3", *SINCE_1_3)},
 }
 _LORA_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _LORA_FORMATS = ("none", "int8", "int4", "fp8")
@@ -44,7 +50,7 @@ class _Sizes(NamedTuple):
 
 
 def _sizes(model: Model) -> _Sizes:
-    """Its graphs have no uneven blocks, so the first stands for all."""
+    """The first attention and the last feed-forward stand for all."""
     if isinstance(model, Opaque):
         return _Sizes(model.heads, model.kv_heads, model.head_dim, model.ffn)
     attention = model.attentions[0]
@@ -54,6 +60,7 @@ def _sizes(model: Model) -> _Sizes:
 
 
 def check_target(target: Target[Options], backend: Backend, install: Install) -> None:
+    _check_family(target, install)
     _check_settings(target, backend)
     _check_format(target, backend)
     _check_parallelism(target, backend)
@@ -63,6 +70,19 @@ def check_target(target: Target[Options], backend: Backend, install: Install) ->
         _check_quantizer(target)
     if install.gpus:
         _check_gpu(target, backend, install.gpus[0])
+
+
+def _check_family(target: Target[Options], install: Install) -> None:
+    family = target.model.family
+    if family in SINCE_1_3 and install.absence is None and not install.at_least("1.3.0"):
+        raise UnsupportedError(
+            f"TensorRT-LLM {install.version} has no class for {family} models.",
+            "Name an install of 1.3.0 or later in engine.command, or use engine=aoti.",
+        )
+    if family in ("gpt_oss", "gemma4_text") and target.options.pipeline_parallel > 1:
+        raise UnsupportedError(
+            f"{family} models cannot be split by engine.pipeline_parallel.", "Use engine.tensor_parallel."
+        )
 
 
 def _check_settings(target: Target[Options], backend: Backend) -> None:

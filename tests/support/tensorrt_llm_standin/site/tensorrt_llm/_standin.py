@@ -63,7 +63,13 @@ def inspect_model(folder):
     else:
         require(not any(code), "remote code would be run")
     modern = config.get("rope_parameters")
-    require(not modern or config.get("rope_theta") == modern["rope_theta"], "transformers 4 would lose the RoPE base")
+    if modern and config["model_type"] == "gemma3_text":
+        local = modern["sliding_attention"]["rope_theta"]
+        require(config.get("rope_local_base_freq") == local, "transformers 4 would lose the local RoPE base")
+        modern = modern["full_attention"]
+    require(
+        not modern or config.get("rope_theta") == modern.get("rope_theta"), "transformers 4 would lose the RoPE base"
+    )
     return config
 
 

@@ -19,12 +19,29 @@ SamplingParams = record_type(
 _ALGORITHMS = ("FP8", "NVFP4", "W4A16_AWQ", "W4A8_AWQ")
 
 
+class _Renamed(Checkpoint):
+    """Mixtral's tensors are found under its makers' names alone."""
+
+    def has(self, name):
+        return super().has(self._theirs(name))
+
+    def tensor(self, name):
+        return super().tensor(self._theirs(name))
+
+    def _theirs(self, name):
+        for ours, theirs in (("mlp", "block_sparse_moe"), ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")):
+            name = name.replace(ours, theirs)
+        return name
+
+
 class LLM:
     def __init__(self, **given):
         self.given, folder = checked("LLM", given), Path(given["model"])
         config = inspect_model(folder)
         require(config["model_type"] not in ("gpt2", "glm", "chatglm"), "Unknown architecture")
         require(config["model_type"] != "phi3" or "attention_bias" in config, "Phi3Config has no attention_bias")
+        require(config["model_type"] != "qwen3_moe" or "num_experts" in config, "it would have 128 experts")
+        require(RELEASE >= (1, 3) or not config["model_type"].startswith(("gemma4", "qwen3_5")), "Unknown architecture")
         require(all(path.name.startswith("model") for path in folder.glob("*.safetensors")), "unknown weights")
         require(isinstance(given["kv_cache_config"], KvCacheConfig), "kv_cache_config has the wrong type")
         require("OMPI_COMM_WORLD_SIZE" not in os.environ, "LLM starts its own ranks")
@@ -33,7 +50,7 @@ class LLM:
         if (quantization := folder / "hf_quant_config.json").exists():
             algorithm = json.loads(quantization.read_text())["quantization"]["quant_algo"]
             require(algorithm in _ALGORITHMS, f"unsupported quant_algo {algorithm}")
-            self.model = simulate(Checkpoint(folder))
+            self.model = simulate(_Renamed(folder) if config["model_type"] == "mixtral" else Checkpoint(folder))
             # _torch/modules/linear.py keeps stored scales for an NVFP4 cache. An FP8 cache has a scale of 1.
             for module in self.model.modules():
                 if hasattr(module, "kv_scales"):

@@ -1,0 +1,1 @@
+source: deepseek-ai/DeepSeek-V3

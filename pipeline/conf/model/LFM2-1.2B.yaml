@@ -1,0 +1,1 @@
+source: LiquidAI/LFM2-1.2B

@@ -1,0 +1,1 @@
+source: mistralai/Ministral-3-3B-Instruct-2512

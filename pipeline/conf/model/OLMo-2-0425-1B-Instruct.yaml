@@ -1,0 +1,1 @@
+source: allenai/OLMo-2-0425-1B-Instruct

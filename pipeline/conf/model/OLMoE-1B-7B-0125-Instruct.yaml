@@ -1,0 +1,1 @@
+source: allenai/OLMoE-1B-7B-0125-Instruct

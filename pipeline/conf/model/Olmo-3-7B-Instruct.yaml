@@ -1,0 +1,1 @@
+source: allenai/Olmo-3-7B-Instruct

@@ -1,0 +1,1 @@
+source: Qwen/Qwen3-30B-A3B

@@ -1,0 +1,1 @@
+source: Qwen/Qwen3.5-0.8B

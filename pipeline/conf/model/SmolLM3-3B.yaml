@@ -1,0 +1,1 @@
+source: HuggingFaceTB/SmolLM3-3B

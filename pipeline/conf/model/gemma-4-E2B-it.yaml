@@ -1,0 +1,1 @@
+source: google/gemma-4-E2B-it

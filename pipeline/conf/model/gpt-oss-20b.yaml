@@ -1,0 +1,1 @@
+source: openai/gpt-oss-20b

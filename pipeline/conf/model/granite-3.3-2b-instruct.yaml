@@ -1,0 +1,1 @@
+source: ibm-granite/granite-3.3-2b-instruct
