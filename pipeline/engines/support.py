@@ -6,7 +6,11 @@ from pipeline.models.family import model_types
 from pipeline.models.features import Feature
 
 # The families that have passed the gate with real weights. All are tested on tiny seeded models.
-_REAL_WEIGHTS = ("llama", "gpt2", "granitemoe")
+_REAL_WEIGHTS = {
+    "openvino": ("llama", "gpt2", "granitemoe"),
+    "llama_cpp": ("llama", "gpt2", "granitemoe"),
+    "aoti": ("llama", "gpt2"),
+}
 _NEVER_RUN = ("tensorrt_llm",)  # written from its source, and tested on a stand-in
 
 _ROWS = {
@@ -38,7 +42,7 @@ def _evidence(name: str, family: str) -> str:
         return "no"
     if name in _NEVER_RUN:
         return "not run"
-    return "**real weights**" if family in _REAL_WEIGHTS else "tiny"
+    return "**real weights**" if family in _REAL_WEIGHTS[name] else "tiny"
 
 
 def _table(corner: str, rows: list[list[str]]) -> str:

@@ -148,7 +148,7 @@ def test_an_adapter_or_a_table_that_does_not_fit_is_refused(zoo):
 )
 @pytest.mark.parametrize("family", ["llama", "olmoe"])
 def test_16_bit_engines_on_cuda_follow_the_simulation_and_repeat(zoo, family, dtype, recipe, stored, limit):
-    folder, checkpoint = zoo.build("aoti", zoo.model(family), recipe, dtype=dtype)
+    folder, checkpoint = zoo.build("aoti", zoo.model(family, tie_word_embeddings=True), recipe, dtype=dtype)
     details, expected = read_manifest(folder).details, simulated_logits(checkpoint)
     assert set(details["tensor_types"]) == {stored} and not details["emulated"]
     with open_engine(folder) as runner:

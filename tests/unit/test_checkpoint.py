@@ -149,6 +149,13 @@ def test_openvino_fuses_attention_and_keeps_the_weights_compressed(zoo, paged, a
     assert sorted(weights) == ["i4"] * 10 + ["i8"]
 
 
+def test_openvino_fuses_experts_and_linear_attention(zoo):
+    with open_engine(zoo.build("openvino", zoo.model("qwen3_5_moe_text"), recipe_for("int8"))[0]) as runner:
+        nodes = runner.stepper.compiled.get_runtime_model().get_ordered_ops()
+    kinds = [node.get_rt_info()["layerType"].astype(str) for node in nodes]
+    assert (kinds.count("GatherMatmul"), kinds.count("GatedDeltaNet")) == (6, 1)
+
+
 def test_excluding_the_layers_that_the_estimate_names_spares_the_most(zoo, tmp_path):
     folder = shutil.copytree(zoo.model(), tmp_path / "model")
     tensors, fragile = load_file(folder / "model.safetensors"), "model.layers.1.self_attn.o_proj"

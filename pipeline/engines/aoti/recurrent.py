@@ -69,9 +69,10 @@ def _convolved(x: Tensor, recent: Tensor, filters: Tensor) -> tuple[Tensor, Tens
 
 def _unit_heads(x: Tensor, mixer: DeltaNet) -> Tensor:
     """Queries or keys, as [rows, value_heads, new, key_dim] of unit length."""
-    x = x.unflatten(2, (mixer.key_heads, -1)).transpose(1, 2)
+    x = x.unflatten(2, (mixer.key_heads, -1))
     x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + mixer.unit_eps)
-    return x.repeat_interleave(mixer.value_heads // mixer.key_heads, 1)
+    # In the other order, torch 2.11 cannot export it for any number of tokens.
+    return x.repeat_interleave(mixer.value_heads // mixer.key_heads, 2).transpose(1, 2).contiguous()
 
 
 def _one_token(
