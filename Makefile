@@ -1,4 +1,4 @@
-# EXTRAS adds optional parts: any of datasets, llama-cpp, s3 and sweep, separated by commas, or all.
+# EXTRAS adds optional parts: any of datasets, llama-cpp, s3, sweep and tasks, separated by commas, or all.
 EXTRAS ?=
 PYTHON ?= $(firstword $(foreach name,python3.11 python3.12,$(shell $(name) -c '' 2>/dev/null && echo $(name))) python3)
 PYTEST_ARGS ?= -n 2 --dist loadgroup

@@ -109,6 +109,26 @@ stages:
       - artifacts/plots/kl.json: {cache: false, x: percentile, y: kl}
       - artifacts/plots/layers.json: {cache: false, template: bar_horizontal_sorted, x: kl, y: layer}
 
+  task_reference:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage task_reference
+    deps:
+      - artifacts/specs/task_reference.json
+      - artifacts/model
+      - artifacts/adapters
+    outs:
+      - artifacts/intermediate/tasks
+
+  tasks:
+    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tasks
+    deps:
+      - artifacts/specs/tasks.json
+      - artifacts/engine
+      - artifacts/intermediate/tasks
+    outs:
+      - artifacts/tasks
+    metrics:
+      - artifacts/metrics/tasks.json: {cache: false}
+
   benchmark:
     cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage benchmark
     deps:
@@ -126,6 +146,7 @@ stages:
       - artifacts/golden
       - artifacts/reference
       - artifacts/metrics/quality.json
+      - artifacts/tasks
       - artifacts/metrics/speed.json
       - artifacts/plots/kl.json
       - artifacts/plots/layers.json

@@ -64,6 +64,10 @@ evaluate:
   size: 8
   length: 256
   far_length: auto
+tasks:
+  sources: []
+  limit: null
+  max_new_tokens: auto
 benchmark:
   batch_size: 1
   prompt_tokens: 128
@@ -74,6 +78,7 @@ gate:
   max_total_kl: auto
   min_total_top1: auto
   max_engine_kl: auto
+  max_task_drop: auto
   min_speedup: null
   require_approved: false
 version: 2

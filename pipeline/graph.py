@@ -95,6 +95,19 @@ _TABLE = (
         ),
         warm=True,
     ),
+    Stage(
+        name="task_reference",
+        spec="TaskReferenceSpec",
+        reads=(paths.MODEL, paths.ADAPTERS),
+        outputs=(Output(paths.TASK_REFERENCE),),
+    ),
+    Stage(
+        name="tasks",
+        spec="TasksSpec",
+        reads=(paths.ENGINE, paths.TASK_REFERENCE),
+        outputs=(Output(paths.TASKS), Output(paths.TASK_SCORES, "metrics", _IN_GIT)),
+        holds_engine=True,
+    ),
     # It measures the memory of its process, so it starts cold.
     Stage(
         name="benchmark",
@@ -111,6 +124,7 @@ _TABLE = (
             paths.GOLDEN,
             paths.REFERENCE,
             paths.QUALITY,
+            paths.TASKS,
             paths.SPEED,
             paths.KL_PLOT,
             paths.LAYER_PLOT,

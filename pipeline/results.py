@@ -1,4 +1,4 @@
-"""What a run measures and concludes: the records behind `quality.json`, `speed.json` and `verdict.json`.
+"""What a run measures and concludes: the records behind the files of `artifacts/metrics/`.
 
 Their keys are a promise to users. A key that release 0.1 did not write has a default, so that its files still open.
 """
@@ -144,6 +144,16 @@ class Speed(Rates, Metrics):
         return super().plain() | ({"speedup": self.speedup} if self.baseline else {})
 
 
+class TaskScore(Record):
+    """`tasks.json` has one for each task. Without a reference it has only the engine's score."""
+
+    original: float | None  # shares of 1
+    engine: float
+    samples: int
+    flips: int | None  # samples that one side got right and the other wrong
+    p_value: float | None
+
+
 class Check(Record):
     name: str
     passed: bool
@@ -160,3 +170,4 @@ class Verdict(Metrics):
     checks: tuple[Check, ...]
     not_run: tuple[NotRun, ...] = ()
     warnings: tuple[str, ...] = ()
+    max_task_drop: float | None = optional()  # if tasks were held to it; `verify` holds an export to it again

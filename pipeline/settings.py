@@ -92,10 +92,17 @@ class BenchmarkSettings(Record):
     baseline: bool
 
 
+class TaskSettings(Record):
+    sources: tuple[Text, ...]
+    limit: Count | None
+    max_new_tokens: Count | Auto
+
+
 class GateSettings(Record):
     max_total_kl: Positive | Auto | None
     min_total_top1: Share | Auto | None
     max_engine_kl: Positive | Auto | None
+    max_task_drop: Share | Auto | None
     min_speedup: Positive | None
     require_approved: bool
 
@@ -110,5 +117,6 @@ class Config(Record):
     reference: ReferenceSettings
     golden: GoldenSection
     evaluate: EvaluateSettings
+    tasks: TaskSettings
     benchmark: BenchmarkSettings
     gate: GateSettings

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pipeline.files import read_json
 from pipeline.formats import CheckpointRequirements, Quantization
@@ -31,6 +31,23 @@ class Corpus(Record):
     files: tuple[str, ...] = ()
 
 
+class TaskSource(Record):
+    """An entry of `tasks.sources`, pinned. It is copied to a folder of its own, from which it is run."""
+
+    kind: Literal["file", "yaml", "name"]  # our JSON Lines, a YAML file of the harness, or one of its own tasks
+    name: str
+    yaml: str | None = None  # with its includes resolved, and the paths of the copy
+    files: dict[str, tuple[str, str]] = field(default_factory=dict)  # by path in the copy: the user's, and its SHA-256
+
+
+class TaskSuite(Record):
+    format_version: Literal[1] = 1
+    sources: tuple[TaskSource, ...]
+    limit: int | None
+    max_new_tokens: int | None  # None: each task's own
+    positions: int  # how many the model has
+
+
 class TokenizerSettings(Record):
     prompt_template: str | None
     end_tokens: tuple[int, ...]
@@ -47,6 +64,7 @@ class Thresholds(Record):
     engine_noise: float = 0.0
     total_noise: float = 0.0
     require_approved: bool = False
+    max_task_drop: float | None = None
 
 
 class Original(Record):
@@ -165,6 +183,24 @@ class EvaluateSpec(RunningSpec):
 
     def loads(self) -> Original | None:
         return self.original
+
+
+class TaskWork(Record):
+    suite: TaskSuite
+    original: Original | None  # None: the reference is switched off
+    tokenizer: TokenizerSettings
+    adapter_tokenizer: bool
+
+
+class TaskReferenceSpec(Spec):
+    work: TaskWork | None  # None: there are no tasks
+
+    def loads(self) -> Original | None:
+        return self.work.original if self.work else None
+
+
+class TasksSpec(RunningSpec):
+    any_tasks: bool
 
 
 class BenchmarkSpec(RunningSpec):

@@ -12,8 +12,8 @@ from pipeline.planning.overlaps import refuse_destination_in_outputs
 from pipeline.publishing import filling
 from pipeline.reporting.release import Release, commands, write_release
 from pipeline.results import Quality, Speed
-from pipeline.stages.finished import Build, changes_since, finished_build
-from pipeline.workspace import ENGINE, QUALITY, REPORT, SPECS, SPEED
+from pipeline.stages.finished import Build, changes_since, finished_build, has_tasks
+from pipeline.workspace import ENGINE, QUALITY, REPORT, SPECS, SPEED, TASKS
 
 _SHOWN = 6
 
@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         quality=Quality.read(QUALITY),
         speed=Speed.read(SPEED),
         verdict=build.verdict,
+        tasks=TASKS if has_tasks() else None,
     )
     occupied = InputError(f"{folder} exists and is not an empty folder.", "Name another, or remove it.")
     with filling(folder, lambda _: occupied, last=MANIFEST) as scratch:

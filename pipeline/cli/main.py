@@ -22,6 +22,7 @@ COMMANDS = {
     "chat": "hold an endless conversation with an engine",
     "approve": "keep this build's goldens in Git, as the answers that later builds must give",
     "verify": "replay goldens against an engine, and fail on a difference",
+    "lm-eval": "run lm-evaluation-harness, where `--model enginesmith` is an engine",
     "compare": "rank experiments by quality, speed and size",
     "sweep": "run many experiments on Ray",
     "export": "write a folder to deploy",

@@ -5,18 +5,26 @@ import math
 from pathlib import Path
 
 from pipeline.console import log
+from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, InputError
+from pipeline.evaluation.tasks import task_check
 from pipeline.experiments.lockfile import LOCK, read_workspace, unfinished_stage
 from pipeline.files import write_text
 from pipeline.goldens.approval import GOLDENS
 from pipeline.goldens.replay import TOLERANCE
 from pipeline.manifest import read_manifest
 from pipeline.publishing import finish_replacing
-from pipeline.reporting.checksums import EXPORTED_VERDICT, check_checksums, is_export
+from pipeline.reporting.checksums import EXPORTED_TASKS, EXPORTED_VERDICT, check_checksums, is_export
 from pipeline.reporting.differences import describe, junit, rule
-from pipeline.results import Verdict
+from pipeline.reporting.rendering import one_line
+from pipeline.reporting.task_results import task_suites
+from pipeline.results import Check, Verdict
 from pipeline.specs import ReportSpec
 from pipeline.stages.finished import checked_outputs
+from pipeline.tasks.answers import read_answers
+from pipeline.tasks.layout import ENGINE_ANSWERS, ORIGINAL_ANSWERS
+from pipeline.tasks.pairing import Pairs, pair_up
+from pipeline.tasks.suite import answer_suite
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.verifying import verify_engine
 from pipeline.workspace import ENGINE, SPECS, configured_threads
@@ -32,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--engine_dir", type=Path, default=ENGINE, help="an engine or an export (default: %(default)s)")
     parser.add_argument("--junit", type=Path, metavar="FILE", help="also write the result as JUnit XML")
+    parser.add_argument("--no_tasks", action="store_true", help="leave out the tasks of an export")
     parser.add_argument("--exact", action="store_true", help="demand equal tokens on any platform")
     parser.add_argument(
         "--tolerance",
@@ -72,9 +81,24 @@ def run(arguments: argparse.Namespace) -> int:
         if outcome.status != "equal":
             print(f"\n{describe(outcome, tokenizer)}")
     print(f"\n{'Passed' if replay.passed else 'FAILED'}: {folder} against {goldens}: {replay.tally}.")
+    with_tasks = is_export(folder) and (folder / EXPORTED_TASKS).is_dir() and not arguments.no_tasks
+    tasks, checks = _run_tasks(folder, tokenizer) if with_tasks else ({}, {})
     if arguments.junit:
-        write_text(arguments.junit, junit(replay, tokenizer))
-    return 0 if replay.passed else 1
+        write_text(arguments.junit, junit(replay, tokenizer, task_suites(tasks, checks)))
+    return 0 if replay.passed and all(check.passed for check in checks.values()) else 1
+
+
+def _run_tasks(export: Path, tokenizer: Tokenizer) -> tuple[dict[str, Pairs], dict[str, Check]]:
+    """Against the original's answers, or the engine's own at its build if it had no reference."""
+    folder = export / EXPORTED_TASKS
+    reference = read_answers(folder / ORIGINAL_ANSWERS) or read_answers(folder / ENGINE_ANSWERS)
+    with open_engine(export, verify=False) as runner:
+        tasks = pair_up(reference, answer_suite(folder, runner, tokenizer))
+    limit = Verdict.read(export / EXPORTED_VERDICT).max_task_drop
+    checks = {name: task_check(name, pairs, 1.0 if limit is None else limit) for name, pairs in tasks.items()}
+    for check in checks.values():
+        print(f"{'Passed' if check.passed else 'FAILED'}: {one_line(check.reason)}.")
+    return tasks, checks
 
 
 def _check_workspace() -> None:

@@ -63,6 +63,11 @@ evaluate:
   length: 256 # tokens in each
   far_length: auto # tokens in the one long window; auto is as many as the engine takes, and 0 is none
 
+tasks:
+  sources: [] # task files such as conf/data/support.jsonl, or lm-evaluation-harness's task names or YAML files
+  limit: null # at most so many samples of each task, drawn with a fixed seed
+  max_new_tokens: auto # of an answer; auto is a harness task's own limit, and otherwise 256
+
 benchmark:
   batch_size: 1
   prompt_tokens: 128
@@ -74,5 +79,6 @@ gate: # a number, null for no check, or auto for the measured default of the for
   max_total_kl: auto
   min_total_top1: auto
   max_engine_kl: auto
+  max_task_drop: auto # of any task's score, as a share of 1; auto is 0.05
   min_speedup: null # decode rate over that of transformers
   require_approved: false # true fails a build to which no approved goldens apply

@@ -1,20 +1,29 @@
 """Judges the measurements against the limits, and says which step is to blame."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from pipeline.evaluation.tasks import judge_tasks, task_warnings
 from pipeline.results import Blame, Check, Finding, Loss, NotRun, Quality, Speed, Verdict
 from pipeline.specs import Thresholds
+from pipeline.tasks.pairing import Pairs
 
 _NO_REFERENCE = "the reference is switched off"
 
 
 def judge(
-    quality: Quality, speed: Speed, limits: Thresholds, approved: Check | None = None, warnings: Sequence[str] = ()
+    quality: Quality,
+    speed: Speed,
+    limits: Thresholds,
+    approved: Check | None = None,
+    warnings: Sequence[str] = (),
+    tasks: Mapping[str, Pairs] | None = None,
 ) -> Verdict:
+    tasks = tasks or {}
     measured = quality.total is not None
     findings = [_judged(finding, limits) for finding in quality.findings]
     results = [*_fidelity(quality, limits, findings), *findings, *quality.not_run, *_speed(speed, limits)]
+    results += judge_tasks(tasks, limits.max_task_drop, _task_blame(quality, results))
     results.append(approved or _no_approved(limits))
     checks = [result for result in results if isinstance(result, Check)]
     failed = [check for check in checks if not check.passed]
@@ -27,8 +36,19 @@ def judge(
         reasons=(*(check.reason for check in failed or checks), *notes),
         checks=tuple(replace(check, blame=None) if check.passed else check for check in checks),
         not_run=tuple(result for result in results if isinstance(result, NotRun)),
-        warnings=tuple(warnings),
+        warnings=(*warnings, *task_warnings(tasks, limits.max_task_drop)),
+        max_task_drop=limits.max_task_drop if tasks else None,
     )
+
+
+def _task_blame(quality: Quality, results: Sequence[Check | NotRun]) -> Blame | None:
+    """An engine that fails another check; otherwise the step that causes most of the loss."""
+    if any(isinstance(result, Check) and not result.passed and result.blame == "engine" for result in results):
+        return "engine"
+    loss = next(iter(quality.losses.values()), None)
+    if not (loss and loss.quantization and loss.engine):
+        return None
+    return "quantization" if loss.quantization.kl > loss.engine.kl else "engine"
 
 
 def finding_limit(finding: Finding, limits: Thresholds) -> float:

@@ -84,6 +84,10 @@ def _run(name: str, apply: str, shown: dict[str, Any], read: Reader, metrics: Pa
         engine_mb=speed.engine_mb,
         peak_memory_mb=speed.peak_memory_mb,
         hardware=speed.hardware,
+        tasks={
+            task: score["engine"]
+            for task, score in json.loads(read(f"{metrics.as_posix()}/tasks.json") or "{}").items()
+        },
     )
     if 0 in losses:
         base = losses[None].total

@@ -13,7 +13,7 @@ from pipeline.errors import EnginesmithError
 from pipeline.planning.composition import compose_params, load_yaml
 
 _NEEDED = ("dvc", "hydra-core", "torch", "transformers", "nvidia-modelopt", "peft")
-_EXTRAS = {"sweep": "ray", "s3": "dvc-s3", "datasets": "pyarrow"}
+_EXTRAS = {"sweep": "ray", "s3": "dvc-s3", "datasets": "pyarrow", "tasks": "lm_eval"}
 
 
 @dataclass(frozen=True)

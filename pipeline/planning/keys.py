@@ -15,6 +15,7 @@ from pipeline.models.family import family_modules
 from pipeline.planning.approvals import approved_folder, stray_goldens
 from pipeline.planning.code import Code, data_digests
 from pipeline.planning.pins import Pinned, Pins
+from pipeline.planning.task_sources import pin_tasks, task_libraries
 from pipeline.planning.thresholds import resolve_thresholds
 from pipeline.sources.locations import lengths_file, locate
 from pipeline.text import tokenizer_import
@@ -74,6 +75,7 @@ class Keys:
         prompts = locate(config.golden.prompts)
         read_prompts(prompts)
         self._prompts_sha256 = "+".join(pins.file(path) for path in (prompts, lengths_file(prompts)) if path)
+        self._suite = pin_tasks(config.tasks, target.model.max_positions, pins)
 
     def all(self) -> dict[str, specs.Spec]:
         return {name: getattr(self, name)() for name in CACHED}
@@ -188,6 +190,27 @@ class Keys:
             adapter_tokenizer=self._adapter_tokenizer,
             far_length=None if far_length == "auto" else far_length,
         )
+
+    def task_reference(self) -> specs.TaskReferenceSpec:
+        if not self._suite:
+            return specs.TaskReferenceSpec(work=None)
+        work = specs.TaskWork(
+            suite=self._suite,
+            original=self._reference,
+            tokenizer=self._tokenizer,
+            adapter_tokenizer=self._adapter_tokenizer,
+        )
+        libraries = (*self._modelling, *_TOKENIZING, *task_libraries(self._suite))
+        kernels = self._reference.device if self._reference else None
+        return specs.TaskReferenceSpec(
+            **self._key("task_reference", libraries, kernels=kernels, reads_model=True), work=work
+        )
+
+    def tasks(self) -> specs.TasksSpec:
+        if not self._suite:
+            return specs.TasksSpec(any_tasks=False)
+        key = self._key("tasks", ("tokenizers", "numpy", *task_libraries(self._suite)), calls=("open",))
+        return specs.TasksSpec(**key, threads=self._threads, any_tasks=True)
 
     def benchmark(self) -> specs.BenchmarkSpec:
         settings = replace(self._config.benchmark, baseline=self._config.benchmark.baseline and bool(self._reference))

@@ -56,7 +56,7 @@ class Pins:
         listing = self._listing(repo, own_revision or revision or "main", "model")
 
         def read(name: str) -> Any:
-            return self._remember(
+            return self.remember(
                 [repo, listing["commit"], name], lambda: _hub().fetch_json(repo, listing["commit"], name)
             )
 
@@ -69,7 +69,7 @@ class Pins:
             path = locate(settings.source)
             check_size(path, LIMIT_MB)
             digest = self.file(path)
-            self._remember([digest, settings.column], lambda: bool(next(file_documents(path, settings.column), None)))
+            self.remember([digest, settings.column], lambda: bool(next(file_documents(path, settings.column), None)))
             return Corpus(settings=settings, sha256=digest)
         listing = self._listing(dataset.repo, dataset.revision, "dataset")
         names = dataset_files(dataset, listing["files"])
@@ -87,9 +87,10 @@ class Pins:
         name = f"datasets/{repo}@{revision}" if kind == "dataset" else f"{repo}@{revision}"
         fresh = None if name in self.revisions else _hub().describe_repository(repo, revision, kind)
         commit = self.revisions.setdefault(name, fresh["commit"] if fresh else "")
-        return self._remember([kind, repo, commit], lambda: fresh or _hub().describe_repository(repo, commit, kind))
+        return self.remember([kind, repo, commit], lambda: fresh or _hub().describe_repository(repo, commit, kind))
 
-    def _remember(self, key: list[Any], find: Callable[[], Any]) -> Any:
+    def remember(self, key: list[Any], find: Callable[[], Any]) -> Any:
+        """What `find` gives, which must be JSON and depend on `key` alone."""
         path = self.memo / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         with suppress(InputError):
             return read_json(path)

@@ -38,6 +38,8 @@ class Plan:
 
     def specs_for(self, declared: Collection[str]) -> dict[str, Spec]:
         """For a dvc.yaml that has only these stages. The others are run by the stages that need them."""
+        if self.target.config.tasks.sources and "tasks" not in declared:
+            raise ConfigError("tasks.sources is set, but dvc.yaml has no `tasks` stage.", "Run `enginesmith upgrade`.")
         specs = {}
         for name in (name for name in CACHED if name in declared):
             needed = inlined(CACHED[name], declared)

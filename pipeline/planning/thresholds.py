@@ -11,6 +11,7 @@ from pipeline.specs import Thresholds
 # As in `Preset`. On SmolLM2-135M an FP8 cache costs a KL of 0.006, and bfloat16 arithmetic 0.0007.
 _FP8_CACHE = (0.02, 0.92)
 _16_BIT_REFERENCE = (0.01, 0.93)
+_TASK_DROP = 0.05  # a choice, not a measurement: one lost answer fails a file of fewer than twenty
 
 
 def resolve_thresholds(target: Target[Any]) -> Thresholds:
@@ -41,6 +42,7 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
         engine_noise=_no_tighter(engine_kl, gate.max_engine_kl),
         total_noise=_no_tighter(total_kl, gate.max_total_kl),
         require_approved=gate.require_approved,
+        max_task_drop=_TASK_DROP if gate.max_task_drop == "auto" else gate.max_task_drop,
     )
 
 
@@ -52,13 +54,17 @@ def _no_tighter(default: float, given: float | str | None) -> float:
 def _refuse_unchecked(target: Target[Any]) -> None:
     """A limit that the user set is never passed over."""
     config = target.config
-    for key in ("max_total_kl", "min_total_top1", "max_engine_kl"):
+    for key in ("max_total_kl", "min_total_top1", "max_engine_kl", "max_task_drop"):
         if getattr(config.gate, key) in ("auto", None):
             continue
         if not config.reference.enabled:
             raise ConfigError(
                 f"gate.{key} is set, but cannot be checked with reference.enabled=false.",
                 f"Switch the reference on, or set gate.{key}=auto.",
+            )
+        if key == "max_task_drop" and not config.tasks.sources:
+            raise ConfigError(
+                "gate.max_task_drop is set, but tasks.sources is empty.", "Name a task, or set gate.max_task_drop=auto."
             )
         if key == "max_engine_kl" and not engine(target.options.name).requirements(target).unified:
             raise ConfigError(

@@ -14,7 +14,8 @@ from pipeline.manifest import MANIFEST, Manifest
 CHECKSUMS = "SHA256SUMS"
 RUN = "run.json"
 EXPORTED_VERDICT = "metrics/verdict.json"
-_FOLDERS = (GOLDENS, "metrics", "report")
+EXPORTED_TASKS = "tasks"
+_FOLDERS = (GOLDENS, "metrics", "report", EXPORTED_TASKS)
 _AGAIN = "Copy or export the folder again."
 
 
@@ -64,8 +65,9 @@ def _check_parts(folder: Path, digests: dict[str, str]) -> None:
         recorded = dict(read_json(folder / RUN))
     except (InputError, TypeError, ValueError) as error:
         raise ArtifactError(f"{folder / RUN} is damaged.", _AGAIN) from error
-    for part, digest in _part_hashes(digests).items():
-        if recorded.get(part) != digest:
+    found = _part_hashes(digests)
+    for part in found | recorded:
+        if recorded.get(part) != found.get(part):
             raise ArtifactError(f"In {folder}, the {part} and the rest are not from one run.", _AGAIN)
 
 
@@ -73,6 +75,6 @@ def _part_hashes(digests: dict[str, str]) -> dict[str, str]:
     """The manifest has the hash of each of the engine's files, so its own stands for the whole engine."""
     hashes = {"engine": digests[MANIFEST]}
     for part in _FOLDERS:
-        files = {name: digest for name, digest in digests.items() if name.startswith(f"{part}/")}
-        hashes[part] = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
+        if files := {name: digest for name, digest in digests.items() if name.startswith(f"{part}/")}:
+            hashes[part] = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
     return hashes

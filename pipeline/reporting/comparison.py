@@ -26,12 +26,12 @@ def comparison_text(ranking: Ranking) -> str:
 
 
 def _group_text(group: Group) -> str:
-    rows = [_cells(row) for row in group.rows]
+    rows = [_cells(row, group.tasks) for row in group.rows]
     headings = [heading for heading in rows[0] if group.has_adapters or heading not in _ADAPTER_HEADINGS]
     columns = []
     for heading in headings:
         cells = [heading, *(one_line(row[heading]) for row in rows)]
-        align = str.rjust if heading in _RIGHT_ALIGNED else str.ljust
+        align = str.rjust if heading in (*_RIGHT_ALIGNED, *map(_task_heading, group.tasks)) else str.ljust
         width = max(map(len, cells))
         columns.append([align(cell, width) for cell in cells])
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
@@ -39,7 +39,7 @@ def _group_text(group: Group) -> str:
     return "\n".join([one_line(group.title), *lines, *(picks or ["None of these passes."])])
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: Row, tasks: list[str]) -> dict[str, str]:
     found = row.results
     return {
         "": "*" if row.pareto else "",
@@ -49,14 +49,22 @@ def _cells(row: Row) -> dict[str, str]:
         "top-1": percent(found.top1),
         "measured with": found.measured_with,
         "base KL": number(found.base_kl),
+        **{_task_heading(name): percent(found.tasks.get(name)) for name in tasks},
         "tokens/s": number(found.decode_tokens_per_s),
         "MB": number(found.engine_mb),
         "settings": row.settings,
     }
 
 
+def _task_heading(name: str) -> str:
+    """A task may have the name of another column."""
+    return f"tasks.{one_line(name)}"
+
+
 def comparison_csv(ranking: Ranking) -> str:
-    measured = [field.name for field in fields(Results) if field.name not in ("passed", "reasons", *_ADAPTER_FIELDS)]
+    measured = [
+        field.name for field in fields(Results) if field.name not in ("passed", "reasons", "tasks", *_ADAPTER_FIELDS)
+    ]
     text = io.StringIO()
     columns = [
         "experiment",
@@ -69,6 +77,7 @@ def comparison_csv(ranking: Ranking) -> str:
         *measured,
         "apply",
         *_ADAPTER_FIELDS,
+        *dict.fromkeys(_task_heading(name) for group in ranking.groups for name in group.tasks),
     ]
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
@@ -77,7 +86,8 @@ def comparison_csv(ranking: Ranking) -> str:
             pick = " ".join(label for label, picked in group.picks.items() if picked is row)
             place = {"group": group.title, "rank": rank, "pareto": row.pareto, "pick": pick}
             named = {"experiment": row.run.name, "status": row.run.status, "apply": row.run.apply}
-            writer.writerow(_as_text(asdict(row.results) | place | named | {"settings": row.settings}))
+            scores = {_task_heading(name): score for name, score in row.results.tasks.items()}
+            writer.writerow(_as_text(asdict(row.results) | scores | place | named | {"settings": row.settings}))
     for run, settings in ranking.unfinished:
         writer.writerow(_as_text({"experiment": run.name, "status": run.status, "settings": settings}))
     return text.getvalue()

@@ -1,5 +1,6 @@
 """The outcome of a replay, as text for a terminal and as JUnit XML."""
 
+from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from pipeline.goldens.replay import Outcome, Replay
@@ -38,7 +39,7 @@ def _token(ids: list[int], position: int, tokenizer: Tokenizer) -> str:
     return f"{tokenizer.decode(ids[position : position + 1], special_tokens=True)!r} (id {ids[position]})"
 
 
-def junit(replay: Replay, tokenizer: Tokenizer) -> str:
+def junit(replay: Replay, tokenizer: Tokenizer, further_suites: Iterable[ElementTree.Element] = ()) -> str:
     """One test case for each answer."""
     statuses = [outcome.status for outcome in replay.outcomes]
     counts = {"tests": len(statuses), "failures": statuses.count("different"), "skipped": statuses.count("not judged")}
@@ -53,5 +54,6 @@ def junit(replay: Replay, tokenizer: Tokenizer) -> str:
             tag = "failure" if outcome.status == "different" else "skipped"
             message = outcome.cause or f"differs at new token {outcome.position}"
             ElementTree.SubElement(case, tag, message=message).text = describe(outcome, tokenizer)
+    root.extend(further_suites)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

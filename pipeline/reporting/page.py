@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from pipeline.reporting.charts import Axis
 from pipeline.reporting.rendering import render
 from pipeline.results import Quality, Speed, Verdict
 from pipeline.runtime.runner import BASE
+from pipeline.tasks.pairing import Pairs
 from pipeline.text.tokenizer import Tokenizer
 
 _LAYERS_SHOWN = 8
 _LAYERS_SPARED = 3
+_FLIPS_SHOWN = 100  # of each task, in each direction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class Report:
     golden: Path
     reference_golden: Path  # absent if the reference is switched off
     approved: Replay | None
+    tasks: dict[str, Pairs] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,7 @@ def report_page(report: Report) -> str:
         curves=curves,
         percentiles=Axis.linear("share of tokens, best to worst (%)", [100]),
         losses=Axis.decades("KL (nats)", [row["kl"] for row in report.kl_plot]) if curves else None,
+        flips_shown=_FLIPS_SHOWN,
         layers=report.layer_plot[:_LAYERS_SHOWN],
         sparing=sparing(report.layer_plot, report.manifest.recipe.exclude),
         answers=list(_answers(report)),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -21,6 +21,7 @@ class Results:
     adapter: int | None = None
     base_kl: float | None = None
     base_top1: float | None = None
+    tasks: dict[str, float] = field(default_factory=dict)  # the engine's score on each
 
     @property
     def measured_with(self) -> str:
@@ -52,6 +53,10 @@ class Group:
     @property
     def has_adapters(self) -> bool:
         return any(row.results.adapter is not None for row in self.rows)
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row.results.tasks))
 
     @property
     def picks(self) -> dict[str, Row]:

@@ -9,12 +9,13 @@ from typing import Any
 import yaml
 
 from pipeline.engines.registry import engine
-from pipeline.files import copy_files, write_text
+from pipeline.files import copy_files, folder_files, write_json, write_text
 from pipeline.goldens.approval import GOLDENS, Approval, write_approved
 from pipeline.manifest import MANIFEST, Manifest, check_files, read_manifest
-from pipeline.reporting.checksums import write_checksums
+from pipeline.reporting.checksums import EXPORTED_TASKS, write_checksums
 from pipeline.reporting.rendering import render
-from pipeline.results import Quality, Speed, TotalDistance, Verdict
+from pipeline.results import Quality, Speed, TaskScore, TotalDistance, Verdict
+from pipeline.tasks.pairing import read_pairs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,11 @@ class Release:
     quality: Quality
     speed: Speed
     verdict: Verdict
+    tasks: Path | None = None
+
+    @property
+    def task_scores(self) -> dict[str, TaskScore]:
+        return {name: pairs.score for name, pairs in read_pairs(self.tasks).items()} if self.tasks else {}
 
 
 def write_release(release: Release, folder: Path) -> None:
@@ -40,6 +46,9 @@ def write_release(release: Release, folder: Path) -> None:
     release.quality.write(folder / "metrics/quality.json")
     release.speed.write(folder / "metrics/speed.json")
     release.verdict.write(folder / "metrics/verdict.json")
+    if release.tasks:
+        copy_files(release.tasks, list(folder_files(release.tasks)), folder / EXPORTED_TASKS)
+        write_json(folder / "metrics/tasks.json", {name: score.plain() for name, score in release.task_scores.items()})
     write_text(folder / "README.md", model_card(release))
     write_checksums(folder, manifest)
 
@@ -69,6 +78,7 @@ def model_card(release: Release) -> str:
         recipe_yaml=yaml.safe_dump(recipe, sort_keys=False),
         commands="\n".join(commands(manifest)),
         fidelity=_fidelity(release.quality),
+        tasks=release.task_scores,
         speed=release.speed,
         verdict=release.verdict,
     )

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from pipeline.evaluation.tasks import samples_note
 from pipeline.goldens.arrays import read_batches
 from pipeline.reporting.page import Report
 from pipeline.results import Loss, Quality, Speed, Verdict
+from pipeline.tasks.pairing import Pairs
 
 
 def summary(report: Report, files: dict[str, Path]) -> str:
@@ -22,6 +24,7 @@ def summary(report: Report, files: dict[str, Path]) -> str:
     rows.append(("KL", _loss(losses.get(0) or losses.get(None))))
     if 0 in losses:
         rows.append(("base KL", _loss(losses[None])))
+    rows += [("task", _task(name, pairs, report.verdict)) for name, pairs in report.tasks.items()]
     rows.append(("speed", _speed(speed)))
     rows.append(("size", f"{speed.engine_mb:.0f} MB on disk, {speed.peak_memory_mb:.0f} MB in memory"))
     rows += [(label, path.as_posix()) for label, path in files.items()]
@@ -43,6 +46,16 @@ def _loss(loss: Loss | None) -> str:
     if loss.quantization and loss.engine:
         split = f" (quantization {loss.quantization.kl:.2g}, engine {loss.engine.kl:.2g})"
     return f"{loss.total.kl:.2g}{split}; the same top token at {loss.total.top1:.1%} of positions"
+
+
+def _task(name: str, pairs: Pairs, verdict: Verdict) -> str:
+    score = pairs.score
+    own = f"{_printable(name)}: {score.engine:.1%}"
+    if score.original is None:
+        return f"{own} of {score.samples} samples"
+    flips = f"{len(pairs.lost)} lost and {len(pairs.gained)} gained, p = {score.p_value:.2g}"
+    samples = samples_note(pairs, verdict.max_task_drop) if verdict.max_task_drop else f"{score.samples} samples"
+    return f"{own}, the original {score.original:.1%} ({flips}); {samples}"
 
 
 def _speed(speed: Speed) -> str:

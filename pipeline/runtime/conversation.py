@@ -12,7 +12,6 @@ from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
 from pipeline.runtime.stepping import Stepper, SteppingRunner
 from pipeline.text.tokenizer import Tokenizer
 
-_PLAIN_TEMPLATE = "USER: {input_text}\n\nASSISTANT:"
 _MARK = "Enginesmith marks the answer"
 
 
@@ -104,7 +103,7 @@ class Conversation:
         self.runner = runner
         self.sampling = sampling
         self.adapter = adapter
-        self.tokenizer = tokenizer if tokenizer.chat_template else tokenizer.with_template(_PLAIN_TEMPLATE)
+        self.tokenizer = tokenizer.for_chat()
         self._stepper = runner.stepper if isinstance(runner, SteppingRunner) else None
         self._shape = cache, sinks
         self.reset()

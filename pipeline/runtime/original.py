@@ -10,7 +10,18 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from pipeline.limits import Limits
 from pipeline.runtime.decoding import ends_with
-from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, renumbered, require_finite
+from pipeline.runtime.likelihood import Branch, Logprob
+from pipeline.runtime.runner import (
+    BASE,
+    SLICE,
+    Completion,
+    OnTokens,
+    Prompt,
+    Runner,
+    Sampling,
+    renumbered,
+    require_finite,
+)
 
 
 class OriginalRunner(Runner):
@@ -43,6 +54,23 @@ class OriginalRunner(Runner):
         with self.using(prompt.adapter):
             ids = torch.tensor([list(prompt.ids)], device=self.model.device)
             return self.model(input_ids=ids, use_cache=False).logits[0].float().cpu().numpy()
+
+    def _fits(self, branches: Sequence[Branch]) -> bool:
+        rows = {branch.fed for branch in branches}
+        one_prompt = len({branch.prompt for branch in branches}) == 1
+        return one_prompt and len(rows) <= self.limits.max_batch_size and len(rows) * max(map(len, rows)) <= 2 * SLICE
+
+    def _logprobs(self, branches: Sequence[Branch]) -> list[Logprob]:
+        """Each row is a whole text, padded on the right. It shares no cache, so that it can judge those that do."""
+        first = branches[0]
+        rows = list(dict.fromkeys(branch.fed for branch in branches))
+        width = max(map(len, rows))
+        texts = [first.prompt + row + first.prompt[:1] * (width - len(row)) for row in rows]
+        with self.using(first.adapter):
+            ids = torch.tensor(texts, device=self.model.device)
+            kept = self.model(input_ids=ids, use_cache=False, logits_to_keep=width + 1).logits[:, -width - 1 :]
+        logits = require_finite(kept.float().cpu().numpy())
+        return [branch.logprob([logits[rows.index(branch.fed), : len(branch.continuation)]]) for branch in branches]
 
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling, on_tokens: OnTokens | None) -> list[Completion]:
         if len({prompt.adapter for prompt in prompts}) == 1:

@@ -7,8 +7,10 @@ from typing import Self
 
 import numpy as np
 
+from pipeline.console import track
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.limits import Limits
+from pipeline.runtime.likelihood import Branch, Logprob, in_batches
 
 BASE = -1  # the adapter uid that means no adapter
 # Called with a prompt's index and all of its new tokens so far.
@@ -118,6 +120,23 @@ class Runner(ABC):
             )
         return map(require_finite, self._score_slices(prompt, start, decoded))
 
+    def logprobs(
+        self, prompts: Sequence[Prompt], continuations: Sequence[Sequence[int]], label: str = "Scoring"
+    ) -> list[Logprob]:
+        """Of each continuation after its own prompt. Equal prompts are computed once, where the engine allows it."""
+        branches = []
+        for index, (prompt, continuation) in enumerate(zip(prompts, continuations, strict=True)):
+            if prompt.virtual is not None:
+                raise UnsupportedError("A prompt table cannot be combined with logprobs.", "Use `score`.")
+            self.check_prompt(Prompt([*prompt.ids, *continuation[:-1]], prompt.adapter), f"Text {index}")
+            self.check_prompt(prompt, f"Prompt {index}")
+            self.check_ids(continuation, f"Continuation {index}")
+            branches.append(Branch(prompt.adapter, tuple(map(int, prompt.ids)), tuple(map(int, continuation))))
+        found: dict[Branch, Logprob] = {}
+        for batch in track(list(in_batches((one for one in branches if one.continuation), self._fits)), label):
+            found |= zip(batch, self._logprobs(batch), strict=True)
+        return [found[branch] if branch.continuation else Logprob(0.0, True) for branch in branches]
+
     def reset(self) -> None:  # noqa: B027
         """Forget any cached tokens."""
 
@@ -139,6 +158,17 @@ class Runner(ABC):
         logits = self._score(prompt)
         for first in range(start, len(logits), SLICE):
             yield np.array(logits[first : first + SLICE], np.float32)
+
+    def _fits(self, branches: Sequence[Branch]) -> bool:
+        """Whether `_logprobs` takes these at once. It is given a single branch even if that does not fit."""
+        return len({(branch.prompt, branch.fed) for branch in branches}) == 1 and len(branches[0].fed) < SLICE
+
+    def _logprobs(self, branches: Sequence[Branch]) -> list[Logprob]:
+        """These differ in their last token alone, as the letters of a multiple choice do."""
+        first = branches[0]
+        slices = self.score_slices(Prompt(first.prompt + first.fed, first.adapter), start=len(first.prompt) - 1)
+        logits = list(slices) if len(branches) > 1 else slices
+        return [branch.logprob(logits) for branch in branches]
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,18 @@ import numpy as np
 from pipeline.errors import UnsupportedError
 from pipeline.manifest import Manifest
 from pipeline.runtime.decoding import decode
-from pipeline.runtime.runner import BASE, SLICE, Completion, OnTokens, Prompt, Runner, Sampling, decoded_tail
+from pipeline.runtime.likelihood import Branch, Logprob
+from pipeline.runtime.runner import (
+    BASE,
+    SLICE,
+    Completion,
+    OnTokens,
+    Prompt,
+    Runner,
+    Sampling,
+    decoded_tail,
+    require_finite,
+)
 
 _PREFILL = 2048  # tokens of a row in one call, since an attention mask grows with their square
 
@@ -46,6 +57,10 @@ class Stepper(ABC):
     @abstractmethod
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
         """Append to the only row. Returns float32 [len(tokens), vocab]: the logits after each token."""
+
+    @abstractmethod
+    def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        """As `extend_scoring`, for every row and any counts: [all tokens, vocab]. Only `start` may follow."""
 
     @abstractmethod
     def reorder(self, parents: Sequence[int]) -> None:
@@ -107,6 +122,31 @@ class SteppingRunner(Runner):
             yield self.stepper.extend_scoring(ids[first:end]).copy()
         for first in range(prefilled, len(ids), SLICE):
             yield np.stack([self.stepper.extend([[token]])[0].copy() for token in ids[first : first + SLICE]])
+
+    def _fits(self, branches: Sequence[Branch]) -> bool:
+        rows = [len(branch.fed) for branch in branches if branch.fed]
+        return (
+            len({branch.prompt for branch in branches}) <= self.limits.max_batch_size
+            and len(rows) <= self.limits.max_batch_size * self.limits.max_beam_width
+            and len(rows) * max(rows, default=0) <= 2 * SLICE
+            # An engine may pad each row to the longest.
+            and max(len(branch.prompt) for branch in branches) + max(rows, default=0) <= self.longest_text
+        )
+
+    def _logprobs(self, branches: Sequence[Branch]) -> list[Logprob]:
+        """Each prompt is prefilled once, and its row is then copied for each continuation, as for a beam."""
+        if not self._fits(branches):
+            return super()._logprobs(branches)
+        prompts = list(dict.fromkeys(branch.prompt for branch in branches))
+        self.stepper.start(len(prompts), branches[0].adapter)
+        firsts = require_finite(self._prefill([list(prompt) for prompt in prompts])).copy()
+        logits = {branch: [firsts[prompts.index(branch.prompt), None]] for branch in branches}
+        if longer := [branch for branch in branches if branch.fed]:
+            self.stepper.reorder([prompts.index(branch.prompt) for branch in longer])
+            scored = require_finite(self.stepper.finish_scoring([branch.fed for branch in longer]))
+            for branch, end in zip(longer, accumulate(len(branch.fed) for branch in longer), strict=True):
+                logits[branch].append(scored[end - len(branch.fed) : end])
+        return [branch.logprob(logits[branch]) for branch in branches]
 
     def _prefill(self, rows: list[list[int]]) -> np.ndarray:
         """Rows may have unequal counts only in the first call, so the later ones take equal pieces of their ends."""

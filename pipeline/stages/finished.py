@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeline.errors import ArtifactError
 from pipeline.experiments.lockfile import LOCK, locked_outputs, read_workspace, unfinished_stage
 from pipeline.experiments.outputs import differing, distrust
-from pipeline.files import folder_files, sha256
+from pipeline.files import folder_files, read_json, sha256
 from pipeline.goldens.approval import Approval, describe_build, write_approved
 from pipeline.manifest import Manifest, read_manifest
 from pipeline.planning.inputs import GONE, Inputs
@@ -21,11 +21,13 @@ from pipeline.workspace import (
     MEMO,
     OUTPUT_MEMO,
     REPORT,
+    TASK_SCORES,
+    TASKS,
     VERDICT,
     golden_folder,
 )
 
-_SHIPPED_STAGES = ("build", "golden", "evaluate", "benchmark", "report")
+_SHIPPED_STAGES = ("build", "golden", "evaluate", "tasks", "benchmark", "report")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ def finished_build() -> Build:
     hashes = checked_outputs()
     if stage := unfinished_stage(read_workspace):
         raise ArtifactError(f"The last run did not finish: {stage} is out of date.", "Run `dvc repro`.")
-    if absent := [folder for folder in (ENGINE, GOLDEN, REPORT) if not folder.is_dir()]:
-        raise ArtifactError(f"{absent[0]} is missing.", "Run `dvc pull build golden report`, or `dvc repro`.")
+    needed = {"build": ENGINE, "golden": GOLDEN, "report": REPORT} | ({"tasks": TASKS} if has_tasks() else {})
+    if absent := [folder for folder in needed.values() if not folder.is_dir()]:
+        raise ArtifactError(f"{absent[0]} is missing.", f"Run `dvc pull {' '.join(needed)}`, or `dvc repro`.")
     spec = GoldenSpec.read("golden")
     manifest = read_manifest(ENGINE)
     if spec.threads:
@@ -60,6 +63,10 @@ def finished_build() -> Build:
     approval = describe_build(spec.name, manifest, spec.hardware, settings)
     approved_folder = Path(ReportSpec.read("report").approved_folder)
     return Build(manifest, Verdict.read(VERDICT), golden_folder(), approval, approved_folder, hashes)
+
+
+def has_tasks() -> bool:
+    return TASK_SCORES.exists() and bool(read_json(TASK_SCORES))
 
 
 def checked_outputs() -> dict[str, str]:

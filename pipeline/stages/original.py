@@ -1,5 +1,7 @@
 """The workspace's original model under transformers, for the stages that run it."""
 
+from dataclasses import replace
+
 from pipeline.console import working
 from pipeline.models.adapting import attach_adapters, merge_adapters
 from pipeline.models.loading import load_model
@@ -7,9 +9,13 @@ from pipeline.runtime.original import OriginalRunner
 from pipeline.specs import Original
 from pipeline.workspace import MODEL, adapter_folders
 
+_BATCH = 4  # decoding reads every weight for each step, so a few prompts at once cost little more than one
+
 
 def open_original(original: Original, end_ids: tuple[int, ...] = ()) -> OriginalRunner:
     with working("Loading the original model"):
         model = load_model(MODEL, original.dtype, original.device, trust_remote_code=original.trust_remote_code)
         model = merge_adapters(model, adapter_folders("merged"))
-        return OriginalRunner(attach_adapters(model, adapter_folders("runtime")), end_ids)
+        runner = OriginalRunner(attach_adapters(model, adapter_folders("runtime")), end_ids)
+    runner.limits = replace(runner.limits, max_batch_size=_BATCH)
+    return runner

@@ -12,9 +12,10 @@ from pipeline.reporting.summary import summary
 from pipeline.results import Check, Quality, Speed
 from pipeline.sources.locations import locate
 from pipeline.specs import ReportSpec
+from pipeline.tasks.pairing import read_pairs
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.verifying import verify_engine
-from pipeline.workspace import ENGINE, KL_PLOT, LAYER_PLOT, QUALITY, REFERENCE, REPORT, SPEED, SUMMARY, VERDICT
+from pipeline.workspace import ENGINE, KL_PLOT, LAYER_PLOT, QUALITY, REFERENCE, REPORT, SPEED, SUMMARY, TASKS, VERDICT
 
 PAGE = "index.html"
 
@@ -25,11 +26,12 @@ def run(spec: ReportSpec) -> None:
     speed = Speed.read(SPEED)
     golden = workspace.golden_folder()
     approved, check = _replay_approved(spec.approved_folder, spec.threads) if spec.approved_files else (None, None)
+    tasks = read_pairs(TASKS)
     report = Report(
         name=spec.name,
         manifest=manifest,
         tokenizer=Tokenizer.read(ENGINE),
-        verdict=judge(quality, speed, spec.thresholds, check, spec.warnings),
+        verdict=judge(quality, speed, spec.thresholds, check, spec.warnings, tasks),
         quality=quality,
         speed=speed,
         kl_plot=read_json(KL_PLOT),
@@ -37,6 +39,7 @@ def run(spec: ReportSpec) -> None:
         golden=golden,
         reference_golden=REFERENCE / "golden",
         approved=approved,
+        tasks=tasks,
     )
     files = {"engine": ENGINE, "goldens": golden, "report": REPORT / PAGE}
     with workspace.output(REPORT) as folder:

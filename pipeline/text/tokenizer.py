@@ -19,6 +19,7 @@ from pipeline.text.templates import prompt_template
 Message = dict[str, str]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 TEMPLATE_DATE = datetime(2026, 1, 1)  # what a chat template takes for today, which would change the goldens every night
+_PLAIN_TEMPLATE = "USER: {input_text}\n\nASSISTANT:"
 
 
 class Encoder(Protocol):
@@ -66,6 +67,10 @@ class Tokenizer:
         if prefix and joined != spaced and spaced == self.encode("A"):
             prefix += " "
         return Tokenizer(self.backend, self.special, prompt_template(given, prefix))
+
+    def for_chat(self) -> "Tokenizer":
+        """With a plain template, if the model has none."""
+        return self if self.chat_template else self.with_template(_PLAIN_TEMPLATE)
 
     def special_id(self, kind: str) -> int | None:
         return self.backend.token_to_id(self.special[kind]) if kind in self.special else None

@@ -174,6 +174,26 @@ def test_each_format_is_read_back_as_exported(zoo, target, case):
         assert stored.module(linear.module).kind == ("float" if linear.keep_float else STORED_AS.get(name, name))
 
 
+def expected_logprob(oracle, prompt, continuation):
+    logits = torch.tensor(oracle.score(replace(prompt, ids=[*prompt.ids, *continuation])))[len(prompt.ids) - 1 : -1]
+    total = logits.log_softmax(-1)[range(len(continuation)), continuation].sum()
+    return pytest.approx(float(total), abs=0.02), logits.argmax(-1).tolist() == continuation
+
+
+@pytest.mark.parametrize(("target", "family"), each(lambda takes: some(takes, "llama", "gemma3_text", "qwen3_5_text")))
+def test_logprobs_equal_transformers(zoo, target, family):
+    model = zoo.model(family)
+    oracle = zoo.original(model)
+    cases = [(Prompt(tiny.token_rows([90])[0]), [7, 8])]
+    for prompt, (answer,) in zip(PROMPTS, beams(oracle, PROMPTS, GREEDY), strict=True):
+        cases += [(prompt, ending) for ending in (answer[:5], answer[:1], [9], *tiny.token_rows([2, 3, 3, 45]))]
+    expected = [expected_logprob(oracle, *case) for case in cases]
+    assert {greedy for _, greedy in expected} == {True, False}
+    with open_engine(target.build(zoo, model)[0]) as runner:
+        for scorer in (runner, oracle):
+            assert [(one.total, one.greedy) for one in scorer.logprobs(*zip(*cases, strict=True))] == expected
+
+
 def test_several_end_tokens_end_answers_and_beams_early(zoo, target):
     free_run = zoo.original(zoo.model()).generate(PROMPTS[:2], GREEDY)
     ends = [tiny.END, free_run[0].beams[0][2], free_run[1].beams[0][5]]
@@ -279,6 +299,10 @@ def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
             np.testing.assert_allclose(adapted, oracle.score(replace(TEXT, adapter=0)), atol=target.logit_tolerance)
             assert kl(base, adapted) > 0.05
             assert beams(runner, mixed, GREEDY) == beams(oracle, mixed, GREEDY)
+            logprobs = runner.logprobs(mixed, [[5, 6, 7]] * len(mixed))
+            assert [(one.total, one.greedy) for one in logprobs] == [
+                expected_logprob(oracle, prompt, [5, 6, 7]) for prompt in mixed
+            ]
 
 
 @pytest.mark.parametrize(("target", "family"), each(lambda takes: some(takes, "llama", "qwen3_5_moe_text")))

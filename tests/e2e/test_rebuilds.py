@@ -11,7 +11,7 @@ from pipeline.graph import CACHED
 from pipeline.manifest import read_manifest
 from tests.support import tiny
 
-AFTER_BUILD = {"golden", "evaluate", "benchmark", "report"}
+AFTER_BUILD = {"golden", "evaluate", "tasks", "benchmark", "report"}
 EVERYTHING = set(CACHED)
 
 

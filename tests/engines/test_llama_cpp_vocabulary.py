@@ -86,7 +86,9 @@ def test_the_families_tokenizers_give_the_original_ids(zoo, family, kind, pre, d
 def test_each_named_rule_splits_in_llama_cpp_as_it_does_here(zoo, tmp_path, rules, pre):
     patterns, whole_words = rules
     splitters = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns)
-    backend = home_trained(*[pre_tokenizers.Digits(True)] if "digits" in patterns else splitters, ignore_merges=whole_words)
+    backend = home_trained(
+        *[pre_tokenizers.Digits(True)] if "digits" in patterns else splitters, ignore_merges=whole_words
+    )
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     assert build_with(zoo, tmp_path, backend) == {"model": "gpt2", "pre": pre, "differs_on": []}
     assert_same_ids(tmp_path)

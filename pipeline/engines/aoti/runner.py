@@ -122,7 +122,11 @@ class AotiStepper(Stepper):
         return self._replay(inputs) if self._setup.cuda else self._step(torch.tensor(inputs)).numpy()
 
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
-        return np.concatenate([self._logits(chunk).cpu().numpy() for chunk in self._feed(0, tokens)])
+        return self.finish_scoring([tokens])
+
+    def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        chunks = (chunk for row, new in enumerate(tokens) for chunk in self._feed(row, new))
+        return np.concatenate([self._logits(chunk).cpu().numpy() for chunk in chunks])
 
     def reorder(self, parents: Sequence[int]) -> None:
         self._forget_guesses()

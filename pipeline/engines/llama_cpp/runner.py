@@ -52,6 +52,9 @@ class LlamaStepper(Stepper):
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
         return self._decode(self._append(0, tokens, len(tokens)))
 
+    def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        return self._decode([entry for row, new in enumerate(tokens) for entry in self._append(row, new, len(new))])
+
     def reorder(self, parents: Sequence[int]) -> None:
         """A parent's first child takes over its sequence, and each further child gets a free one."""
         sources = [self._sequences[parent] for parent in parents]

@@ -39,6 +39,9 @@ class PagedStepper(CompiledStepper):
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
         return self._infer([tokens], np.arange(len(tokens)))
 
+    def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        return self._infer(tokens, np.arange(sum(map(len, tokens))))
+
     def reorder(self, parents: Sequence[int]) -> None:
         self._pages.reorder(parents)
 

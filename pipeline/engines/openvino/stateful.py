@@ -29,6 +29,12 @@ class StatefulStepper(CompiledStepper):
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
         return self._infer([tokens], len(tokens))[0]
 
+    def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        """Padded on the right: a gap in the middle of a row would move its window and its recurrent state."""
+        width = max(map(len, tokens))
+        logits = self._infer([[*new, *[new[-1]] * (width - len(new))] for new in tokens], width)
+        return np.concatenate([row[: len(new)] for row, new in zip(logits, tokens, strict=True)])
+
     def reorder(self, parents: Sequence[int]) -> None:
         self._mask = self._mask[list(parents)]
         self._parents = self._parents[list(parents)]

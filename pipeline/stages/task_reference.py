@@ -1,0 +1,27 @@
+"""A copy of the tasks, and the original model's answers to them. All variants of a model share these."""
+
+from pathlib import Path
+
+from pipeline.specs import TaskReferenceSpec, TaskWork
+from pipeline.workspace import TASK_REFERENCE, output
+
+
+def run(spec: TaskReferenceSpec) -> None:
+    with output(TASK_REFERENCE) as folder:
+        if spec.work:
+            _answer(spec.work, folder)
+
+
+def _answer(work: TaskWork, folder: Path) -> None:
+    """A run without tasks imports none of this."""
+    from pipeline.stages.original import open_original
+    from pipeline.stages.original_text import original_tokenizer
+    from pipeline.tasks.answers import write_answers
+    from pipeline.tasks.layout import ORIGINAL_ANSWERS
+    from pipeline.tasks.suite import answer_suite, write_suite
+
+    write_suite(work.suite, folder)
+    if work.original:
+        tokenizer, ends = original_tokenizer(work.tokenizer, of_adapter=work.adapter_tokenizer)
+        runner = open_original(work.original, ends)
+        write_answers(folder / ORIGINAL_ANSWERS, answer_suite(folder, runner, tokenizer))

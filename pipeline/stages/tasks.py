@@ -1,0 +1,29 @@
+"""The engine's answers to the tasks, beside the original's."""
+
+from pathlib import Path
+
+from pipeline.files import link_files, write_json
+from pipeline.specs import TasksSpec
+from pipeline.tasks.answers import write_answers
+from pipeline.tasks.layout import ENGINE_ANSWERS
+from pipeline.tasks.pairing import read_pairs
+from pipeline.workspace import ENGINE, TASK_REFERENCE, TASK_SCORES, TASKS, output
+
+
+def run(spec: TasksSpec) -> None:
+    with output(TASKS) as folder:
+        link_files(TASK_REFERENCE, folder)
+        if spec.any_tasks:
+            _answer(folder, spec.threads)
+        scores = {name: pairs.score.plain() for name, pairs in read_pairs(folder).items()}
+    write_json(TASK_SCORES, scores)
+
+
+def _answer(folder: Path, threads: int | None) -> None:
+    """A run without tasks imports none of this."""
+    from pipeline.engines.opening import open_engine
+    from pipeline.tasks.suite import answer_suite
+    from pipeline.text.tokenizer import Tokenizer
+
+    with open_engine(ENGINE, threads=threads) as runner:
+        write_answers(folder / ENGINE_ANSWERS, answer_suite(folder, runner, Tokenizer.read(ENGINE)))

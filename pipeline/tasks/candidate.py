@@ -1,0 +1,64 @@
+"""A model as a task sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.console import track
+from pipeline.errors import InputError
+from pipeline.runtime.likelihood import Logprob
+from pipeline.runtime.runner import Prompt, Runner, Sampling
+from pipeline.text.tokenizer import Tokenizer
+
+NEW_TOKENS = 256  # where nothing says otherwise, as in `chat` and in the harness
+
+
+@dataclass(frozen=True)
+class Question:
+    where: str  # for errors
+    ids: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    runner: Runner
+    tokenizer: Tokenizer
+    adapter: int
+    positions: int  # the most tokens of a question and its answer
+
+    def generate(self, questions: Sequence[Question], samplings: Sequence[Sampling], label: str) -> list[list[int]]:
+        """Each batch has one sampling, and questions of like length."""
+        alike: dict[Sampling, list[int]] = {}
+        for index in sorted(range(len(questions)), key=lambda index: len(questions[index].ids)):
+            self._check_length(questions[index], samplings[index].max_new_tokens)
+            alike.setdefault(samplings[index], []).append(index)
+        size = self.runner.limits.max_batch_size
+        batches = [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
+        answers: dict[int, list[int]] = {}
+        for batch in track(batches, label):
+            prompts = [Prompt(questions[index].ids, self.adapter) for index in batch]
+            completions = self.runner.generate(prompts, samplings[batch[0]])
+            answers |= zip(batch, (completion.beams[0] for completion in completions), strict=True)
+        return [answers[index] for index in range(len(questions))]
+
+    def logprobs(self, questions: Sequence[Question], endings: Sequence[Sequence[int]], label: str) -> list[Logprob]:
+        for question, ending in zip(questions, endings, strict=True):
+            self._check_length(Question(question.where, [*question.ids, *ending[:-1]]), 0)
+        return self.runner.logprobs([Prompt(question.ids, self.adapter) for question in questions], endings, label)
+
+    def _check_length(self, question: Question, new_tokens: int) -> None:
+        """An engine that is shorter than its model would be asked less than the original was, so nothing is cut."""
+        length = len(question.ids)
+        limits = self.runner.limits
+        if length + new_tokens > self.positions:
+            raise InputError(f"{question.where} has {length} tokens; the model takes {self.positions}.", "Shorten it.")
+        if length > limits.max_input_len:
+            raise InputError(
+                f"{question.where} has {length} tokens; the engine takes {limits.max_input_len}.",
+                "Raise engine.max_seq_len, and engine.max_input_len if you have set it.",
+            )
+        if length + new_tokens > limits.max_seq_len:
+            raise InputError(
+                f"{question.where} has {length} tokens, and {new_tokens} new ones would pass the engine's "
+                f"{limits.max_seq_len}.",
+                "Lower tasks.max_new_tokens, or raise engine.max_seq_len.",
+            )

@@ -1,0 +1,17 @@
+"""A folder of tasks, which runs without its project, and what it needs for that. It is empty if there are no tasks."""
+
+from pipeline import machine
+from pipeline.errors import UnsupportedError
+
+SUITE = "suite.json"  # the settings, and the sources, whose files are copied to sources/<n>/
+ORIGINAL_ANSWERS = "original.json"  # absent if the reference is switched off
+ENGINE_ANSWERS = "engine.json"
+HARNESS = "lm_eval"
+
+
+def require_harness(task: str) -> None:
+    if not machine.version(HARNESS):
+        raise UnsupportedError(
+            f"{task} needs lm-evaluation-harness, which is not installed.",
+            "Run `make install EXTRAS=tasks`, or `pip install lm-eval==0.4.13`.",
+        )
