@@ -24,6 +24,7 @@ from pipeline.settings import BenchmarkSettings
 
 OLMOE = {"hidden_size": 2048, "intermediate_size": 1024, "num_attention_heads": 16, "num_experts": 64}
 OLMOE |= {"num_experts_per_tok": 8, "eos_token_id": 2, "pad_token_id": 2}
+UNCOMPILED_NEW = 32  # these are bound by the host, at any length
 STATIC = {"cache_implementation": "static", "max_cache_len": PROMPT + NEW}  # which transformers compiles
 
 
@@ -64,12 +65,12 @@ def main() -> None:
 
     engine = workspace.root / "artifacts/engine"
     read = {"read": 2 * read_manifest(engine).model.described().active_parameters}
-    results = {"transformers, batched_mm, compiled": time_transformers(model, 3, **STATIC) | read}
+    results = {"fp8": time_engine(engine), "transformers, batched_mm, compiled": time_transformers(model, 3, **STATIC) | read}
+    print(results, flush=True)
     for implementation in ("batched_mm", "grouped_mm", "eager"):
         model.set_experts_implementation(implementation)
-        results[f"transformers, {implementation}"] = time_transformers(model, 1) | read
-    best = max(found["decode_tokens_per_s"] for found in results.values())
-    results["fp8"] = time_engine(engine)
+        results[f"transformers, {implementation}"] = time_transformers(model, 1, new=UNCOMPILED_NEW) | read
+    best = max(found["decode_tokens_per_s"] for name, found in results.items() if name != "fp8")
     print_table(
         [
             {

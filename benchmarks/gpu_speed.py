@@ -58,12 +58,12 @@ def generate(model: Any, new: int, **options: Any) -> float:
     return time.perf_counter() - start
 
 
-def time_transformers(model: Any, repeats: int, **options: Any) -> dict[str, float]:
+def time_transformers(model: Any, repeats: int, new: int = NEW, **options: Any) -> dict[str, float]:
     """As for the engine, the time to the first token does not count as decoding."""
-    generate(model, NEW, **options)  # at full length, since kernels may be chosen for each new length
+    generate(model, new, **options)  # at full length, since kernels may be chosen for each new length
     first = median(generate(model, 1, **options) for _ in range(3))
-    whole = median(generate(model, NEW, **options) for _ in range(repeats))
-    return {"decode_tokens_per_s": (NEW - 1) / (whole - first), "prefill_tokens_per_s": PROMPT / first}
+    whole = median(generate(model, new, **options) for _ in range(repeats))
+    return {"decode_tokens_per_s": (new - 1) / (whole - first), "prefill_tokens_per_s": PROMPT / first}
 
 
 def time_engine(folder: Path) -> dict[str, Any]:

@@ -3,8 +3,8 @@
     python benchmarks/harness.py MODEL ARC_EASY GSM8K ENGINE... [--samples 100 8]
 
 MODEL is a folder, such as artifacts/model. The two data files are JSON Lines: ARC-Easy with `query`, `choices` and
-`gold`, and GSM8K with `question` and `answer`. The tasks are the harness's own, on those files, so GSM8K's five examples
-come from its test problems. `hf` runs in float32, at the first engine's batch size. Loading is not timed.
+`gold`, and GSM8K with `question` and `answer`. The tasks are the harness's own, on those files, so the five examples
+of GSM8K come from its test problems. `hf` runs in float32, at the first engine's batch size. Loading is not timed.
 """
 
 import argparse

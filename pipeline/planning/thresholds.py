@@ -6,11 +6,17 @@ from pipeline.engines.base import STRICT_KL, Target
 from pipeline.engines.registry import engine
 from pipeline.errors import ConfigError
 from pipeline.formats import PRESETS
+from pipeline.models.features import Feature
 from pipeline.specs import Thresholds
 
 # As in `Preset`. On SmolLM2-135M an FP8 cache costs a KL of 0.006, and bfloat16 arithmetic 0.0007.
 _FP8_CACHE = (0.02, 0.92)
 _16_BIT_REFERENCE = (0.01, 0.93)
+# Where two experts nearly tie, any noise can tip the router, and that token then moves as if by a fault. Such tips grow
+# as the noise does, and so as the root of a dense model's KL. docs/benchmarks.md has them for Granite 3.1 1B-A400M.
+_TIPS_BY_ENGINE = 0.15
+_TIPS_BY_ROUNDING = (0.02, 0.92)
+_NOISE_OF_ONE_TIP = 0.015  # the limit on a short stretch must bear one, even at strict precision
 _TASK_DROP = 0.05  # a choice, not a measurement: one lost answer fails a file of fewer than twenty
 
 
@@ -20,9 +26,15 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
     gate = target.config.gate
     own_format = declared.own_format(target.options.plain())
     engine_kl = declared.max_engine_kl(target)
+    routed = Feature.EXPERTS in target.model.features
+    least_top1 = 0.995 if engine_kl <= STRICT_KL else 0.95
+    if routed:
+        engine_kl = round(engine_kl + _TIPS_BY_ENGINE * engine_kl**0.5, 4)
     body = own_format or recipe.preset
     # For each step that costs accuracy: its largest KL, and its least top-1 agreement.
-    costs = [(body.max_kl, body.min_top1), (engine_kl, 0.995 if engine_kl <= STRICT_KL else 0.95)]
+    costs = [(body.max_kl, body.min_top1), (engine_kl, least_top1)]
+    if routed and (own_format or recipe.rounds):
+        costs.append(_TIPS_BY_ROUNDING)
     if recipe.head != "none" and recipe.head != recipe.format:
         costs.append((PRESETS[recipe.head].max_kl, PRESETS[recipe.head].min_top1))
     if recipe.kv_cache != "none":
@@ -39,8 +51,8 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
         max_engine_kl=engine_kl if gate.max_engine_kl == "auto" else gate.max_engine_kl,
         min_speedup=gate.min_speedup,
         equal_tokens=target.options.strict and not (own_format or recipe.rounds) and exact_reference,
-        engine_noise=_no_tighter(engine_kl, gate.max_engine_kl),
-        total_noise=_no_tighter(total_kl, gate.max_total_kl),
+        engine_noise=_no_tighter(max(engine_kl, routed * _NOISE_OF_ONE_TIP), gate.max_engine_kl),
+        total_noise=_no_tighter(max(total_kl, routed * _NOISE_OF_ONE_TIP), gate.max_total_kl),
         require_approved=gate.require_approved,
         max_task_drop=_TASK_DROP if gate.max_task_drop == "auto" else gate.max_task_drop,
     )
