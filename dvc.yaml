@@ -5,7 +5,7 @@ params:
 
 stages:
   configure:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage configure
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage configure
     always_changed: true
     deps:
       - conf
@@ -13,21 +13,21 @@ stages:
       - artifacts/specs: {cache: false, persist: true}
 
   download:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage download
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage download
     deps:
       - artifacts/specs/download.json
     outs:
       - artifacts/model: {push: false}
 
   adapters:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage adapters
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage adapters
     deps:
       - artifacts/specs/adapters.json
     outs:
       - artifacts/adapters
 
   tokenize:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tokenize
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tokenize
     deps:
       - artifacts/specs/tokenize.json
       - artifacts/model
@@ -37,7 +37,7 @@ stages:
       - artifacts/intermediate/evaluation.npy
 
   calibrate:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage calibrate
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage calibrate
     deps:
       - artifacts/specs/calibrate.json
       - artifacts/model/weights.json
@@ -47,7 +47,7 @@ stages:
       - artifacts/intermediate/calibrated
 
   quantize:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage quantize
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage quantize
     deps:
       - artifacts/specs/quantize.json
       - artifacts/model
@@ -57,7 +57,7 @@ stages:
       - artifacts/checkpoint
 
   record:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage record
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage record
     deps:
       - artifacts/specs/record.json
       - artifacts/model/weights.json
@@ -67,7 +67,7 @@ stages:
       - artifacts/intermediate/recording
 
   reference:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage reference
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage reference
     deps:
       - artifacts/specs/reference.json
       - artifacts/model
@@ -77,7 +77,7 @@ stages:
       - artifacts/reference
 
   build:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage build
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage build
     deps:
       - artifacts/specs/build.json
       - artifacts/checkpoint
@@ -86,7 +86,7 @@ stages:
       - artifacts/engine
 
   golden:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage golden
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage golden
     deps:
       - artifacts/specs/golden.json
       - artifacts/engine
@@ -94,7 +94,7 @@ stages:
       - artifacts/golden
 
   evaluate:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage evaluate
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage evaluate
     deps:
       - artifacts/specs/evaluate.json
       - artifacts/model
@@ -110,7 +110,7 @@ stages:
       - artifacts/plots/layers.json: {cache: false, template: bar_horizontal_sorted, x: kl, y: layer}
 
   task_reference:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage task_reference
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage task_reference
     deps:
       - artifacts/specs/task_reference.json
       - artifacts/model
@@ -119,7 +119,7 @@ stages:
       - artifacts/intermediate/tasks
 
   tasks:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tasks
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tasks
     deps:
       - artifacts/specs/tasks.json
       - artifacts/engine
@@ -130,7 +130,7 @@ stages:
       - artifacts/metrics/tasks.json: {cache: false}
 
   benchmark:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage benchmark
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage benchmark
     deps:
       - artifacts/specs/benchmark.json
       - artifacts/engine
@@ -139,7 +139,7 @@ stages:
       - artifacts/metrics/speed.json: {cache: false}
 
   report:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage report
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage report
     deps:
       - artifacts/specs/report.json
       - artifacts/engine
@@ -156,7 +156,7 @@ stages:
       - artifacts/metrics/verdict.json: {cache: false}
 
   gate:
-    cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage gate
+    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage gate
     always_changed: true
     deps:
       - artifacts/metrics/verdict.json

@@ -4,6 +4,7 @@ model:
   revision: main
   trust_remote_code: false
   prompt_template: null
+  template_vars: null
   end_tokens: []
 quantize:
   group_size: auto
@@ -27,6 +28,7 @@ engine:
   name: openvino
   kv_cache_precision: auto
   activation_group_size: 0
+  paged_attention: auto
 lora:
   sources: []
   mode: runtime
@@ -81,5 +83,6 @@ gate:
   max_task_drop: auto
   min_speedup: null
   require_approved: false
+vars: null
 version: 2
 recipe: none

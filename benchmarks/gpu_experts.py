@@ -65,7 +65,10 @@ def main() -> None:
 
     engine = workspace.root / "artifacts/engine"
     read = {"read": 2 * read_manifest(engine).model.described().active_parameters}
-    results = {"fp8": time_engine(engine), "transformers, batched_mm, compiled": time_transformers(model, 3, **STATIC) | read}
+    results = {
+        "fp8": time_engine(engine),
+        "transformers, batched_mm, compiled": time_transformers(model, 3, **STATIC) | read,
+    }
     print(results, flush=True)
     for implementation in ("batched_mm", "grouped_mm", "eager"):
         model.set_experts_implementation(implementation)

@@ -33,12 +33,19 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def read_json(path: Path) -> Any:
+    """`Infinity` and `NaN`, which JSON lacks, come back as transformers 5 writes them."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), parse_constant=lambda name: {"__float__": name})
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path, or run `dvc repro` to build it.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.", "Mend the file, or fetch or build it again.") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
+        raise InputError(f"{path} is no JSON object.", "Mend the file, or fetch or save it again.")
+    return value
 
 
 def write_text(path: Path, text: str) -> None:
@@ -67,13 +74,17 @@ def copy_files(source: Path, names: list[str], destination: Path) -> None:
 
 
 def link_files(source: Path, destination: Path) -> None:
-    """Give `destination` every file of `source`, with no second copy where the file system has hard links."""
     for name, path in folder_files(source).items():
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            (destination / name).hardlink_to(path.resolve())
-        except OSError:
-            shutil.copyfile(path, destination / name)
+        link_file(path, destination / name)
+
+
+def link_file(source: Path, destination: Path) -> None:
+    """With no second copy, where the file system has hard links."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        destination.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, destination)
 
 
 def remove(path: Path) -> None:

@@ -177,7 +177,7 @@ def dvc_yaml() -> str:
 
 
 def _definition(stage: Stage) -> str:
-    lines = [f'cmd: PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage {stage.name}']
+    lines = [f'cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage {stage.name}']
     if stage.spec:
         reads = (paths.SPECS / f"{stage.name}.json", *stage.reads)
     else:

@@ -5,10 +5,12 @@ import importlib.util
 import os
 import platform
 import re
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from pipeline.containers import cpu_quota
 from pipeline.errors import UnsupportedError
 from pipeline.records import Record, optional
 
@@ -60,7 +62,19 @@ def cpu() -> str:
 
 
 def cores() -> int:
-    """Logical processors that this process may use."""
+    """Logical processors that this process may keep busy."""
+    return min(_allowed_cores(), cpu_quota() or sys.maxsize)
+
+
+def thread_limit() -> int | None:
+    """What `OMP_NUM_THREADS` or a container's quota asks for. None leaves the choice to each library."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return cores() if cores() < _allowed_cores() else None
+
+
+def _allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -15,6 +15,7 @@ class ModelSettings(Record):
     revision: Text
     trust_remote_code: bool
     prompt_template: Text | None
+    template_vars: dict[str, Any] | None
     end_tokens: tuple[Natural, ...]
 
 
@@ -110,6 +111,7 @@ class GateSettings(Record):
 class Config(Record):
     version: Literal[1, 2]
     recipe: str
+    vars: dict[str, Any] | None  # the user's own, for interpolation
     model: ModelSettings
     quantize: QuantizeSettings
     engine: dict[str, Any]  # parsed by the engine that it names

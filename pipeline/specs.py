@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pipeline.files import read_json
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
-from pipeline.records import Record
+from pipeline.records import Record, optional
 from pipeline.settings import BenchmarkSettings, ConversationSettings, CorpusSettings, GoldenSettings
 from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS, SPECS
 
@@ -20,10 +20,15 @@ class Repository(Record):
     commit: str | None
     license: str | None
     files: dict[str, str | None]
+    subfolder: str | None = optional()  # of a hub repository
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}/{self.subfolder}" if self.subfolder else self.source
 
 
 class Corpus(Record):
-    """Text, pinned: a file by its hash, a hub data set by its commit and files."""
+    """Text, pinned: files by their hashes, a hub data set by its commit and files."""
 
     settings: CorpusSettings
     sha256: str | None = None
@@ -52,6 +57,7 @@ class TokenizerSettings(Record):
     prompt_template: str | None
     end_tokens: tuple[int, ...]
     trust_remote_code: bool
+    template_vars: dict[str, Any] | None = optional()
 
 
 class Thresholds(Record):
@@ -65,6 +71,7 @@ class Thresholds(Record):
     total_noise: float = 0.0
     require_approved: bool = False
     max_task_drop: float | None = None
+    could_be_strict: bool = False  # the engine takes shortcuts that engine.dtype=float32 would switch off
 
 
 class Original(Record):

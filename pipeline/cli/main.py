@@ -5,11 +5,14 @@ import errno
 import importlib
 import io
 import os
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 
 from pipeline import __version__
 from pipeline.console import quiet_libraries, show_log
+from pipeline.containers import cpu_quota
 from pipeline.errors import EnginesmithError
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments) -> int | None`.
@@ -29,6 +32,7 @@ COMMANDS = {
     "tensorrt-llm": "install TensorRT-LLM, or confirm that it works on this GPU",
     "stage": "run one stage of the pipeline (dvc.yaml calls this)",
 }
+_HYDRA_ARGUMENT = re.compile(r"[+~]*\w[\w.@/]*=.*|-m|--multirun|-c[dnp]?|--(cfg|info|resolve|config-\w+)(=.*)?", re.S)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,6 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say what the terminal's encoding cannot
     show_log(sys.stderr)
+    if argv and _HYDRA_ARGUMENT.fullmatch(argv[0]):
+        print(f"error: {_hydra_advice(argv)}", file=sys.stderr)
+        return 2
+    if (quota := cpu_quota()) and quota < len(os.sched_getaffinity(0)):
+        os.environ.setdefault("OMP_NUM_THREADS", str(quota))  # torch knows nothing of a quota
     parser = argparse.ArgumentParser(
         prog="enginesmith", description="make for LLM inference engines. Build with `dvc repro`, then use these."
     )
@@ -66,3 +75,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 1
+
+
+def _hydra_advice(argv: list[str]) -> str:
+    """DVC composes the config here, so Hydra's own command line has other spellings."""
+    overrides = [argument for argument in argv if "=" in argument and not argument.startswith("-")]
+    if "-m" in argv or "--multirun" in argv:
+        return f"For many runs, use: {shlex.join(['enginesmith', 'sweep', *overrides])}"
+    if argv[0].startswith("-"):
+        return "The config is always conf/config.yaml. `dvc repro configure` composes it into params.yaml."
+    return (
+        f"For overrides, use: {shlex.join(['dvc', 'exp', 'run', *(part for one in overrides for part in ('-S', one))])}"
+    )

@@ -88,7 +88,9 @@ def load(arguments: argparse.Namespace) -> Loaded:
     for name in ("use_py_session", "debug_mode"):
         if getattr(arguments, name):
             log.info("Note: --%s changes nothing here.", name)
-    return _load_original(arguments) if arguments.model_dir else _load_engine(arguments)
+    loaded = _load_original(arguments) if arguments.model_dir else _load_engine(arguments)
+    loaded.tokenizer.today = None
+    return loaded
 
 
 def _load_original(arguments: argparse.Namespace) -> Loaded:

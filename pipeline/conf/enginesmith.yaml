@@ -6,6 +6,7 @@ model:
   revision: main # a branch, tag or commit, in quotes; resolved once, in artifacts/specs/revisions.json
   trust_remote_code: false # needs a revision other than main
   prompt_template: null # replaces the chat template: vicuna, chatml, a text around {input_text}, or Jinja
+  template_vars: null # for the chat template, such as {enable_thinking: false}
   end_tokens: [] # ids that end an answer, besides those that the model's files name
 
 quantize:
@@ -82,3 +83,5 @@ gate: # a number, null for no check, or auto for the measured default of the for
   max_task_drop: auto # of any task's score, as a share of 1; auto is 0.05
   min_speedup: null # decode rate over that of transformers
   require_approved: false # true fails a build to which no approved goldens apply
+
+vars: null # values of your own, to use elsewhere by interpolation

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 STRICT_KL = 1e-4
 WORK = ("calibrate", "build", "open", "requantized", "embedded_text")
-_PLANNING = ("check", "max_engine_kl", "own_format")  # what they decide is in the specs
+_PLANNING = ("check", "check_model", "max_engine_kl", "own_format")  # what they decide is in the specs
 # A stage's cache key covers what these methods import only if the stage calls them.
 ON_DEMAND = (*WORK, *_PLANNING)
 

@@ -1,6 +1,7 @@
 """Makes an engine folder: the engine's own files, the tokenizer, the adapters and the manifest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.checkpoints.info import FOLDS_FILE, CheckpointInfo
@@ -24,9 +25,11 @@ def build_engine(
     limits: Limits,
     adapters: Sequence[Path] = (),
     tokenizer: Tokenizer | None = None,
+    further_end_ids: Sequence[int] = (),
 ) -> Manifest:
     """Build into the folder `output`, then open the result and run it once. `tokenizer` replaces the checkpoint's."""
     info = CheckpointInfo.read(checkpoint)
+    info = replace(info, end_ids=tuple(dict.fromkeys((*info.end_ids, *further_end_ids))))
     declared = engine(options.name)
     tokenizer = tokenizer or Tokenizer.read(checkpoint)
     tokenizer.write(output)

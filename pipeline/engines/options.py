@@ -4,6 +4,7 @@ from typing import Annotated, TypeVar
 
 from annotated_types import Ge
 
+from pipeline import machine
 from pipeline.records import Auto, Count, Dtype, Record
 
 
@@ -22,6 +23,10 @@ class EngineOptions(Record):
     def strict(self) -> bool:
         """Whether every lossy shortcut is to be off."""
         return self.dtype == "float32"
+
+    def thread_limit(self) -> int | None:
+        """None leaves the choice to the engine's library."""
+        return machine.thread_limit() if self.threads == "auto" else self.threads
 
 
 Options = TypeVar("Options", bound=EngineOptions)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.evaluation.findings import worst
 from pipeline.evaluation.generation import mean_kl
+from pipeline.models.adapter_files import adapter_listing, table_rows
 from pipeline.models.adapting import attach_adapters
 from pipeline.results import Finding
 from pipeline.runtime.original import OriginalRunner
@@ -23,8 +24,12 @@ def check_merges(
     load: Callable[[Sequence[Path]], Any], adapters: Sequence[Path], ids: list[int], dtype: str
 ) -> Finding:
     """`load` gives the original with these adapters merged into it. One model is held at a time."""
-    ids = ids[:_POSITIONS]
     model = load(())
+    # An adapter may add tokens, or drop the spare rows that follow the last.
+    vocab = min(
+        [len(model.get_input_embeddings().weight), *filter(None, map(table_rows, map(adapter_listing, adapters)))]
+    )
+    ids = [token % vocab for token in ids[:_POSITIONS]]
     before = _logits(model, Prompt(ids))
     shares = {}
     for number, adapter in enumerate(adapters):
@@ -33,7 +38,7 @@ def check_merges(
         gc.collect()
         model = load(adapters[: number + 1])
         merged = _logits(model, Prompt(ids))
-        allowed = _SHARE_OF_EFFECT * mean_kl(unmerged, before) + _ROUNDING_KL[dtype]
+        allowed = _SHARE_OF_EFFECT * mean_kl(unmerged[:, :vocab], before[:, :vocab]) + _ROUNDING_KL[dtype]
         shares[f"merged adapter {number}, against PEFT's unmerged model"] = mean_kl(unmerged, merged) / allowed
         before = merged
     return worst("adapters.merged", "share", shares, "quantization")

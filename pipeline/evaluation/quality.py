@@ -179,7 +179,8 @@ class _Comparison:
 
     def _check_weights(self, checkpoint: Checkpoint) -> bool:
         """Returns whether its config is the original's."""
-        original = self.given.load_original("auto", "cpu", self.given.merged_adapters)
+        merged = self.given.merged_adapters
+        original = self.given.load_original("float32" if merged else "auto", "cpu", merged)
         config = weights.check_config(checkpoint, original)
         self.measured.results.append(config)
         self.measured.results.append(weights.check_checkpoint(checkpoint, original))

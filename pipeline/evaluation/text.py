@@ -10,8 +10,9 @@ from pipeline.evaluation.findings import faults
 from pipeline.evaluation.generation import TEXT
 from pipeline.goldens.arrays import Batch, encode_input
 from pipeline.results import Finding
+from pipeline.text.chats import Message
 from pipeline.text.embedded import EmbeddedText
-from pipeline.text.tokenizer import Encoder, Message
+from pipeline.text.tokenizer import Encoder
 
 # Model-written.
 _TEXTS = (
@@ -114,5 +115,5 @@ def _outcome(encode: Callable[..., Any], *arguments: Any, **options: Any) -> Any
     """A template may refuse a conversation, such as one with a system message. Both sides must then refuse it."""
     try:
         return encode(*arguments, **options)
-    except (InputError, jinja2.TemplateError):
+    except (InputError, jinja2.TemplateError, TypeError):
         return "refused"

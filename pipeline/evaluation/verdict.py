@@ -36,9 +36,14 @@ def judge(
         reasons=(*(check.reason for check in failed or checks), *notes),
         checks=tuple(replace(check, blame=None) if check.passed else check for check in checks),
         not_run=tuple(result for result in results if isinstance(result, NotRun)),
-        warnings=(*warnings, *task_warnings(tasks, limits.max_task_drop)),
+        warnings=(*warnings, *task_warnings(tasks, limits.max_task_drop), *_hints(failed, limits)),
         max_task_drop=limits.max_task_drop if tasks else None,
     )
+
+
+def _hints(failed: Sequence[Check], limits: Thresholds) -> Iterator[str]:
+    if limits.could_be_strict and any(check.name.endswith("engine.kl") for check in failed):
+        yield "The engine holds some numbers in 16 bits, which a few models cannot bear. Try engine.dtype=float32."
 
 
 def _task_blame(quality: Quality, results: Sequence[Check | NotRun]) -> Blame | None:

@@ -216,13 +216,13 @@ def _jobs(runner: Runner, settings: GoldenSettings, count: int) -> Iterator[tupl
 def _input(entry: PromptEntry, settings: GoldenSettings) -> dict[str, Any]:
     if entry.text is not None:
         return {"text": entry.text, "chat_template": settings.chat_template}
-    return {"messages": entry.messages} if entry.messages is not None else {}
+    return entry.chat.plain() if entry.chat else {}
 
 
 def encode_input(given: dict[str, Any], tokenizer: Encoder) -> list[int] | None:
     """Encode an entry of `Batch.inputs` again. None for a prompt that was given as ids."""
     if "messages" in given:
-        return tokenizer.encode_chat(given["messages"])
+        return tokenizer.encode_chat(given["messages"], tools=given.get("tools"), documents=given.get("documents"))
     if "text" not in given:
         return None
     if wants_chat(given["chat_template"], tokenizer):

@@ -164,6 +164,12 @@ class Decoder(_Outline):
     logit_softcap: float | None = None  # logits become `softcap * tanh(logit / softcap)`
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        ignored = ", ".join(sorted({name for rope in self.ropes for name in rope.ignored or ()}))
+        own = [f"These RoPE parameters are ignored, as transformers ignores them: {ignored}."] if ignored else []
+        return (*super().notes, *own)
+
+    @property
     def layers(self) -> int:
         return len(self.blocks)
 

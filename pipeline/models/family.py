@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import InputError
 from pipeline.models import families
+from pipeline.models.config_fields import check_values
 from pipeline.models.decoder import Model
 from pipeline.models.opaque import describe_opaque, require_dense
 from pipeline.models.published import (
@@ -57,18 +58,23 @@ def family_modules(config: Json) -> list[str]:
 
 def describe(config: Json) -> Model:
     """What the language model computes. Raises an EnginesmithError that names the field, if that cannot be told."""
-    require_language_model(config)
-    published = published_format(config)
-    text = text_config(config)
-    if not isinstance(text.get("model_type"), str):
-        raise InputError("config.json names no model_type.", "Check that it is the config of a language model.")
-    family = _family(config)
     try:
+        require_language_model(config)
+        published = published_format(config)
+        text = text_config(config)
+        if not isinstance(text.get("model_type"), str):
+            raise InputError("config.json names no model_type.", "Check that it is the config of a language model.")
+        check_values(text)
+        family = _family(config)
         if not family:
             require_dense(text)
         model = family.describe(text) if family else describe_opaque(text, text["model_type"])
     except KeyError as error:
         raise InputError(f"config.json lacks {error}.", "Check that it is the config of a language model.") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
+        raise InputError(
+            f"config.json has a value that its family cannot have: {error}.", "Compare it with the base model's."
+        ) from error
     return replace(model, published_as=published, left_out=other_towers(config))
 
 

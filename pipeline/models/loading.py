@@ -11,14 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pipeline.errors import InputError, UnsupportedError
+from pipeline.models.config_fields import for_inference
 from pipeline.models.expanding import expand_fp8, expand_mxfp4
 from pipeline.models.family import Tensors, translation
 from pipeline.models.published import published_format, quantization
-from pipeline.models.tensor_files import read_tensors, unreadable
+from pipeline.models.stored import MISMATCH, UNUSED, as_stored
 from pipeline.sources.configs import local_config
-from pipeline.sources.repository import local_weight_files
+from pipeline.sources.repository import ADAPTER_CONFIG, is_usual, local_weight_files
+from pipeline.sources.tensor_files import FLOATS, Listing, list_tensors, read_tensors, unreadable
 
-_MISMATCH = "Check that config.json and the weights belong to the same model."
 # Buffers that older versions saved, and the heads that predict further tokens for speculative decoding.
 _LEFTOVERS = re.compile(r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|\.(cos|sin)_cached$|(^|\.)mtp[._]")
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -26,25 +27,37 @@ _LAYER = re.compile(r".*?\.\d+\.")
 
 def built_in_config(config: dict[str, Any]) -> Any:
     """A transformers config object for config.json, with nothing that points at remote code or a quantizer."""
-    fields = {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}
+    fields = {
+        key: value for key, value in for_inference(config).items() if key not in ("auto_map", "quantization_config")
+    }
     if fields.get("attn_logit_softcapping"):
         fields["attn_implementation"] = "eager"  # the default attention of transformers 5.17 leaves the cap out
-    return AutoConfig.for_model(fields.pop("model_type"), **fields)
+    try:
+        return AutoConfig.for_model(fields.pop("model_type"), **fields)
+    except Exception as error:  # its validators raise classes of their own
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"transformers refuses config.json: {cause}", "Compare it with the base model's.") from error
 
 
 def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_code: bool = False) -> Any:
-    """Load in evaluation mode, with the model's own generation defaults removed. `dtype` may be `auto`.
+    """Load in evaluation mode, with the model's own generation defaults removed. `auto` keeps each tensor's type.
 
     A class that transformers has always wins over remote code, which tends to be broken on later versions. The
     model's `unused_tensors` are those of the folder that belong to none of its modules.
     """
-    config = local_config(folder)
-    local_weight_files(folder)
-    options = {"dtype": dtype, "device_map": device if device != "cpu" else None, "output_loading_info": True}
+    stored = list_tensors(folder)
+    config = as_stored(local_config(folder), stored)
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "device_map": device if device != "cpu" else None,
+        "output_loading_info": True,
+    }
+    options["generation_config"] = GenerationConfig()
+    built_in = config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     try:
-        if translation(config) or published_format(config):
+        if translation(config) or published_format(config) or (built_in and not _is_plain(folder, stored)):
             model, report = _load_converted(folder, config, options)
-        elif config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        elif built_in:
             model, report = AutoModelForCausalLM.from_pretrained(
                 folder, config=built_in_config(config), trust_remote_code=False, weights_only=True, **options
             )
@@ -62,16 +75,39 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
     except RuntimeError as error:
         if "mismatch" not in str(error):
             raise
-        raise InputError(f"The weights in {folder} have other shapes than config.json says.", _MISMATCH) from error
+        raise InputError(f"The weights in {folder} have other shapes than config.json says.", MISMATCH) from error
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.", _MISMATCH)
+        raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.", MISMATCH)
     model.unused_tensors = _unused(folder, model, sorted(report["unexpected_keys"]))
+    if dtype == "auto" and not published_format(config):
+        _restore_types(model, folder, stored)
     # A checkpoint may say that its embeddings are tied and yet hold two matrices; transformers then keeps both.
     head = model.get_output_embeddings()
     embedding = model.get_input_embeddings()
     model.config.tie_word_embeddings = head is not None and head.weight is embedding.weight
     model.generation_config = GenerationConfig()
     return model.eval().requires_grad_(False)
+
+
+def _is_plain(folder: Path, stored: Listing) -> bool:
+    """Whether transformers can be left alone with the folder."""
+    renamed = any(name != tensor.name for name, tensor in stored.items())
+    return is_usual(local_weight_files(folder)) and not renamed and not (folder / ADAPTER_CONFIG).exists()
+
+
+def _restore_types(model: Any, folder: Path, stored: Listing) -> None:
+    """Mixed precision leaves some tensors, such as norms, in a type of their own. transformers casts them."""
+    own = model.state_dict(keep_vars=True)
+    cast = {
+        name
+        for name, tensor in stored.items()
+        if name in own
+        and tensor.dtype in FLOATS[1:]
+        and str(own[name].dtype) not in (f"torch.{tensor.dtype}", "torch.float32")
+    }
+    for name, tensor in read_tensors(folder) if cast else ():
+        if name in cast:
+            own[name].data = tensor.to(own[name].device)
 
 
 def _load_converted(folder: Path, config: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
@@ -103,10 +139,7 @@ def _unused(folder: Path, model: Any, names: list[str]) -> list[str]:
     for name in names:
         layer = _LAYER.match(name)
         if name.rpartition(".")[0] in modules or (layer and layer[0] in layers):
-            raise InputError(
-                f"{folder} has the tensor {name}, for which config.json gives the model no use.",
-                "Mend config.json: a field such as attention_bias or quantization_config may be missing.",
-            )
+            raise InputError(f"{folder} has the tensor {name}, for which config.json gives the model no use.", UNUSED)
     return names
 
 

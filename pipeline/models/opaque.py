@@ -69,4 +69,5 @@ def respelled(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_dtype(config: dict[str, Any]) -> str:
-    return config.get("dtype") or config.get("torch_dtype") or "float32"
+    named = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    return named if named in ("float16", "bfloat16") else "float32"

@@ -85,11 +85,6 @@ class Parts:
         types = self.config.get("layer_types")
         if not types:
             return default
-        if layer >= len(types):
-            raise InputError(
-                f"config.json: layer_types lists {len(types)} layers, and num_hidden_layers is more.",
-                "List the type of every layer.",
-            )
         if types[layer] not in known:
             raise UnsupportedError(f"config.json: layer_types has {types[layer]!r}, which {self.family} models lack.")
         return types[layer]

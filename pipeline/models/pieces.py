@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from pipeline.models.features import Feature, present
-from pipeline.records import Record
+from pipeline.records import Record, optional
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 RopeKind = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"]
@@ -80,6 +80,7 @@ class Rope(Record):
     original_length: int
     own_ramp: bool  # YaRN blends over other pairs than it does by default
     fractional_ramp: bool = False  # the ends of that blend are not rounded to whole pairs
+    ignored: tuple[str, ...] | None = optional()  # parameters in config.json that transformers does not read
 
     @property
     def frequencies(self) -> list[float]:

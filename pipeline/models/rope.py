@@ -39,8 +39,6 @@ def describe_rope(
         kind = aliases[kind]
     if kind not in _PARAMETERS:
         raise UnsupportedError(f"config.json: RoPE scaling of type {kind!r} is not supported.", _supported())
-    if unknown := sorted(set(given) - _COMMON - _PARAMETERS[kind]):
-        raise UnsupportedError(f"config.json: {kind} RoPE has the unknown parameter {unknown[0]}.", _supported())
     share = given.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0
     if share != 1.0 and not partial and kind != "proportional":
         raise UnsupportedError(
@@ -85,6 +83,7 @@ def describe_rope(
         original_length=int(original),
         own_ramp=any(given.get(key) not in (None, default) for key, default in _YARN_RAMP.items()),
         fractional_ramp=not given.get("truncate", True),
+        ignored=tuple(sorted(set(given) - _COMMON - _PARAMETERS[kind])) or None,
     )
 
 

@@ -1,6 +1,8 @@
 """`conf/` as Hydra composes it, in the same way as `dvc exp run`."""
 
+import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,15 @@ from pipeline.text.reading import check_size
 Params = dict[str, Any]
 Key = tuple[str, ...]
 LIMIT_MB = 1
+_MOST_VALUES = 20_000  # in one file, with its aliases written out
+_LATE_HEADER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s+(?:#.*\s+)*?#\s*@package")
 
 
 def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, str]]:
     """The resolved settings, and the option in force in each group."""
+    files = config_files(conf)
+    for path in files:
+        _check_extent(path)
     try:
         with initialize_config_dir(config_dir=str(conf.resolve()), version_base=None):
             config = compose("config", overrides, return_hydra_config=True)
@@ -33,18 +40,25 @@ def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, 
         options = f"Options: {', '.join(error.options)}." if error.options else "Check the `defaults` lists."
         raise ConfigError(f"{conf} has no {error.missing_cfg_file}.yaml, nor is it a preset.", options) from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        files = config_files(conf)
         for path in files:
             load_yaml(path)
+        if "${hydra:" in str(error) or "HydraConfig" in str(error) or "interpolation type hydra" in str(error):
+            raise ConfigError(
+                f"{conf} uses ${{hydra:...}}, which is not available, since DVC composes the config.",
+                "Write the value itself. A path starts at the project's root.",
+            ) from error
         places = [f"{path}, line {number}" for path in files for number in _interpolations(path)]
         hint = f"Write a literal ${{x}} as \\${{x}}; see {'; '.join(places)}." if places else "Mend the file."
         raise ConfigError(f"{conf} cannot be composed: {error}".strip(), hint) from error
+    recipe = preset_files(conf, "recipe").get(choices["recipe"])
+    if recipe and _LATE_HEADER.search(recipe.read_bytes()):
+        raise ConfigError(f"{recipe}: Hydra does not see `# @package` below `---`.", "Remove the `---` line.")
     return _plain(config), choices
 
 
 def load_yaml(path: Path) -> Params:
     """One file, unresolved, with numbers read as Hydra reads them."""
-    check_size(path, LIMIT_MB)
+    _check_extent(path)
     try:
         loaded = _plain(OmegaConf.load(path))
     except UnicodeDecodeError as error:
@@ -113,6 +127,27 @@ def find_setting(conf: Path, dotted: str, params: Params) -> str | None:
                 label, node = next(pair for pair in node.value if pair[0].value == part)
             return f"{path}, line {label.start_mark.line + 1}"
     return None
+
+
+def _check_extent(path: Path) -> None:
+    """A few lines of aliases can stand for more values than any machine holds."""
+    check_size(path, LIMIT_MB)
+
+    @cache
+    def count(node: yaml.Node) -> int:
+        if isinstance(node, yaml.MappingNode):
+            return sum(count(value) for _, value in node.value) + 1
+        return sum(map(count, node.value)) + 1 if isinstance(node, yaml.SequenceNode) else 1
+
+    text = path.read_bytes()
+    try:
+        too_many = b"&" in text and count(yaml.compose(text)) > _MOST_VALUES
+    except RecursionError:
+        too_many = True
+    except yaml.YAMLError:
+        return  # loading it says where
+    if too_many:
+        raise ConfigError(f"{path}: its aliases stand for more than {_MOST_VALUES} values.", "Write the values out.")
 
 
 def _plain(config: Any) -> Any:

@@ -14,11 +14,13 @@ from typing import Any, Self
 from pipeline.errors import ArtifactError, InputError
 from pipeline.files import folder_files, read_json, sha256, write_json
 from pipeline.memo import remembered
+from pipeline.sources.data_files import local_data_files
 from pipeline.sources.locations import as_written, lengths_file, locate
 from pipeline.sources.repository import needed_local_files
 
 FORMAT_VERSION = 1
 EVERY_FILE = "*"
+DATA_FILES = "data"  # of a folder or a pattern
 GONE = "is gone"
 
 
@@ -41,7 +43,7 @@ class Inputs:
     def of(
         cls, params: dict[str, Any], specs: Mapping[str, Any], files: Mapping[Path, str], folders: Mapping[Path, str]
     ) -> Self:
-        """`files` are the pinned ones, with their hashes. A folder's kind is `EVERY_FILE` or a weights' stem."""
+        """`files` are the pinned ones, with their hashes. A folder's kind is one of those above, or a stem."""
         keys = {stage: json.dumps(spec, ensure_ascii=False) for stage, spec in specs.items()}
 
         def readers(*marks: str) -> list[str]:
@@ -110,6 +112,8 @@ def _members(folder: Path, kind: str) -> Collection[Path]:
     if kind == EVERY_FILE:
         return folder_files(folder).values()
     try:
+        if kind == DATA_FILES:
+            return local_data_files(str(folder))
         return [folder / name for name in needed_local_files(folder, kind)]
     except InputError:
         return []  # it lacks a pinned file, which is reported as such

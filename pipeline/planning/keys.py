@@ -17,14 +17,12 @@ from pipeline.planning.code import Code, data_digests
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.task_sources import pin_tasks, task_libraries
 from pipeline.planning.thresholds import resolve_thresholds
-from pipeline.sources.locations import lengths_file, locate
+from pipeline.sources.locations import locate
 from pipeline.text import tokenizer_import
 from pipeline.text.prompts import read_prompts, read_turns
 
 _MODELLING = ("torch", "transformers")
 _TOKENIZING = ("transformers", "tokenizers")
-# Off is the default of these two, so only an override tells that the project had them on.
-_SWITCHING_OFF = ("gate.min_speedup=null", "gate.require_approved=false")
 # These choose the threads or the kernels of an engine or of torch.
 _SPEED_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -46,10 +44,10 @@ class Keys:
         model: Pinned,
         adapters: list[Pinned],
         pins: Pins,
-        overrides: Sequence[str],
+        warnings: Sequence[str],
     ) -> None:
         self._name = name
-        self._overrides = overrides
+        self._warnings = warnings
         self._target = target
         self._model = model
         self._pins = pins
@@ -67,14 +65,14 @@ class Keys:
             prompt_template=config.model.prompt_template,
             end_tokens=config.model.end_tokens,
             trust_remote_code=config.model.trust_remote_code,
+            template_vars=config.model.template_vars or None,
         )
         self._reference = None
         if config.reference.enabled:
             device = machine.torch_device(config.reference.device, "reference.device")
             self._reference = self._original(config.reference.dtype, device)
-        prompts = locate(config.golden.prompts)
-        read_prompts(prompts)
-        self._prompts_sha256 = "+".join(pins.file(path) for path in (prompts, lengths_file(prompts)) if path)
+        read_prompts(config.golden.prompts)
+        self._prompts_sha256 = pins.data(config.golden.prompts)
         self._suite = pin_tasks(config.tasks, target.model.max_positions, pins)
 
     def all(self) -> dict[str, specs.Spec]:
@@ -157,10 +155,11 @@ class Keys:
         conversation = self._config.golden.conversation
         digest = None
         if conversation.source:
-            path = locate(conversation.source)
-            if (count := len(read_turns(path))) < conversation.turns:
-                raise InputError(f"{path} has only {count} turns.", f"Set golden.conversation.turns={count}.")
-            digest = self._pins.file(path)
+            if (count := len(read_turns(conversation.source))) < conversation.turns:
+                raise InputError(
+                    f"{conversation.source} has only {count} turns.", f"Set golden.conversation.turns={count}."
+                )
+            digest = self._pins.data(conversation.source)
         return specs.GoldenSpec(
             **self._key("golden", ("tokenizers", "numpy"), calls=("open",)),
             threads=self._threads,
@@ -237,7 +236,6 @@ class Keys:
         key = self._key("report", (), calls=("open",) if approved else ())
         key["code"] |= data_digests("reporting/templates")
         warnings = [] if approved else list(stray_goldens(folder, *build))
-        warnings += [f"An override switches a limit off: {one}" for one in self._overrides if one in _SWITCHING_OFF]
         return specs.ReportSpec(
             **key,
             threads=self._threads,
@@ -245,7 +243,7 @@ class Keys:
             thresholds=resolve_thresholds(self._target),
             approved_folder=folder,
             approved_files=approved,
-            warnings=tuple(warnings),
+            warnings=(*warnings, *self._warnings),
         )
 
     def _original(self, dtype: str, device: str) -> specs.Original:

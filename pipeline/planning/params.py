@@ -56,6 +56,8 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
     else:
         params, dropped, rewritten = _recompose(composer, params_file, state)
     _check_nothing_is_replaced(composer)
+    for path in (path for path in config_files(conf) if b"${now:" in path.read_bytes()):
+        log.warning("%s: ${now:...} keeps its value until conf/ changes. Name a run with `dvc exp run --name`.", path)
     overrides = composer.infer(params)
     if not in_experiment:
         write_text(params_file, dump_yaml(params))

@@ -8,17 +8,18 @@ from typing import Any
 
 from pipeline.engines.base import Target
 from pipeline.engines.registry import engine, parse_options
-from pipeline.errors import ConfigError, InputError, UnsupportedError
+from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.graph import CACHED, inlined
-from pipeline.models.adapter_config import check_adapter_config
+from pipeline.models.adapter_config import known_settings
+from pipeline.planning.intake import Intake
 from pipeline.planning.keys import Keys
 from pipeline.planning.pins import Pins
 from pipeline.planning.presets import model_preset, with_defaults
 from pipeline.planning.target import resolve_target
 from pipeline.settings import Config
-from pipeline.sources.locations import is_hub_id, locate
+from pipeline.sources.addresses import hub_model
+from pipeline.sources.locations import locate
 from pipeline.specs import Spec, TokenizeSpec
-from pipeline.text.templates import prompt_template
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Plan:
     name: str
     target: Target[Any]
     specs: dict[str, Spec]  # by stage
+    warnings: tuple[str, ...]
 
     @property
     def evaluates_on_calibration_text(self) -> bool:
@@ -49,9 +51,12 @@ class Plan:
 
 
 def make_plan(
-    params: dict[str, Any], conf: Path, pins: Pins, *, overrides: Sequence[str] = (), check_machine: bool = True
+    params: dict[str, Any], conf: Path, pins: Pins, *, warnings: Sequence[str] = (), check_machine: bool = True
 ) -> Plan:
-    """Raises an EnginesmithError for anything that cannot be built. Reads no weights, except to hash local ones."""
+    """Raises an EnginesmithError for anything that cannot be built. Reads no weights, except to hash local ones.
+
+    `warnings` are for the verdict, beside those that are found here.
+    """
     config = Config.parse(with_defaults(params))
     options = parse_options(config.engine)
     _check_settings(config)
@@ -59,28 +64,25 @@ def make_plan(
         raise UnsupportedError(f"engine={options.name} cannot run here: {missing[0].problem}", missing[0].remedy)
     model = pins.repository(config.model.source, config.model.revision, "model")
     adapters = [pins.repository(source, None, "adapter_model") for source in config.lora.sources]
-    for adapter in adapters:
-        check_adapter_config(adapter.config, config.lora.mode, adapter.repository.source)
-    if config.lora.tokenizer == "adapter" and "tokenizer_config.json" not in adapters[0].repository.files:
-        raise InputError(f"{config.lora.sources[0]} has no tokenizer.", "Set lora.tokenizer=model.")
-    runtime = tuple(adapter.config for adapter in adapters if config.lora.mode == "runtime")
-    target = resolve_target(config, options, model.config, runtime)
+    intake = Intake(config, model, adapters, pins)
+    model_config = intake.model_config()
+    runtime = tuple(known_settings(adapter.config) for adapter in adapters if config.lora.mode == "runtime")
+    target = resolve_target(config, options, model_config, runtime)
     if outside := [token for token in config.model.end_tokens if token >= target.model.vocab]:
         raise ConfigError(f"model.end_tokens has {outside[0]}, outside the vocabulary of {target.model.vocab}.")
     name = _name(config, conf)
-    return Plan(name, target, Keys(name, target, model, adapters, pins, overrides).all())
+    warnings = (*intake.warnings(), *warnings)
+    return Plan(name, target, Keys(name, target, model, adapters, pins, warnings).all(), warnings)
 
 
 def _check_settings(config: Config) -> None:
     model = config.model
-    unpinned = (model.source.partition("@")[2] or model.revision) == "main"
-    if model.trust_remote_code and unpinned and is_hub_id(model.source):
+    address = hub_model(model.source)
+    if model.trust_remote_code and address and (address.revision or model.revision) == "main":
         raise ConfigError(
             "model.trust_remote_code is on, but model.revision is `main`, whose code can change at any time.",
             "Read the code at one commit, and set model.revision to that commit, in quotes.",
         )
-    if model.prompt_template:
-        prompt_template(model.prompt_template)
     if model.name != "auto" and not re.fullmatch(r"\w[\w .+-]*", model.name):
         raise ConfigError(f"model.name={model.name!r} cannot name a folder.", "Use letters, digits, dots and dashes.")
     if config.lora.tokenizer == "adapter" and not config.lora.sources:
@@ -97,4 +99,6 @@ def _name(config: Config, conf: Path) -> str:
         return config.model.name
     if preset := model_preset(conf, source):
         return preset
-    return locate(source.partition("@")[0] if is_hub_id(source) else source).resolve().name
+    if address := hub_model(source):
+        return "-".join(filter(None, [address.repo.rpartition("/")[2], *address.path.split("/")]))
+    return locate(source).resolve().name

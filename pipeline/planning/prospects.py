@@ -15,8 +15,9 @@ from pipeline.planning.presets import preset_files, with_defaults
 from pipeline.planning.resources import Estimate, engine_bytes, estimate_whole
 from pipeline.planning.target import resolve_target
 from pipeline.settings import Config
+from pipeline.sources.addresses import hub_model
 from pipeline.sources.configs import local_config
-from pipeline.sources.locations import is_hub_id, locate
+from pipeline.sources.locations import locate
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def read_config(conf: Path, model: str) -> dict[str, Any]:
     preset = preset_files(conf, "model").get(model)
     settings = load_yaml(preset) if preset else {"source": model}
     source = settings["source"]
-    if not is_hub_id(source):
+    if not hub_model(source):
         return local_config(locate(source.removesuffix("config.json") or "."))
     with tempfile.TemporaryDirectory() as memo:
         return Pins({}, Path(memo)).repository(source, settings.get("revision"), "model").config

@@ -18,6 +18,10 @@ _LESS_MEMORY = (
     "Quantizing on a CPU takes the whole model in float32, so it needs a GPU or a larger machine. "
     "For the later stages, set reference.dtype=bfloat16 and benchmark.baseline=false."
 )
+_LESS_DISK = (
+    "Free some space. `dvc gc --all-commits --all-experiments --dry` lists the cached builds that nothing refers to. "
+    "On a cache that projects share, add --projects."
+)
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -99,7 +103,7 @@ def shortages(needed: Estimate, folder: Path) -> Iterator[str]:
 
     gpu = machine.gpus()[0].memory_mb * 1e6 if machine.gpus() else 0
     for what, need, have, remedy in (
-        ("disk", needed.disk_gb, shutil.disk_usage(folder).free, "Free some space; `dvc gc -w` drops other builds."),
+        ("disk", needed.disk_gb, shutil.disk_usage(folder).free, _LESS_DISK),
         ("memory", needed.memory_gb, psutil.virtual_memory().available, _LESS_MEMORY),
         ("GPU memory", needed.gpu_gb, gpu, "Set reference.dtype=bfloat16, or reference.device=cpu."),
     ):

@@ -1,17 +1,19 @@
 """Checks and pins `tasks.sources`."""
 
 import difflib
+import os
+import re
 from pathlib import Path
 
 from pipeline import machine
 from pipeline.errors import ConfigError, InputError
 from pipeline.planning.pins import Pins
 from pipeline.settings import TaskSettings
+from pipeline.sources.data_files import is_data, local_data_files
 from pipeline.sources.locations import as_written, locate
 from pipeline.specs import TaskSource, TaskSuite
 from pipeline.tasks.harness_yaml import portable_yaml
 from pipeline.tasks.layout import HARNESS, require_harness
-from pipeline.text.reading import JSON_SUFFIXES
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -37,19 +39,21 @@ def _pin(source: str, pins: Pins) -> TaskSource:
     def pinned(files: dict[str, Path]) -> dict[str, tuple[str, str]]:
         return {name: (as_written(file), pins.file(file)) for name, file in files.items()}
 
-    if path.suffix.lower() in JSON_SUFFIXES:
-        from pipeline.tasks.records import read_records
-
-        read_records(path)
-        return TaskSource(kind="file", name=path.stem, files=pinned({path.name: path}))
     if path.suffix.lower() in _YAML_SUFFIXES:
         require_harness(source)
         portable = portable_yaml(path, pins.file)
         return TaskSource(kind="yaml", name=portable.name, yaml=portable.text, files=pinned(portable.files))
-    if "/" in source or path.is_file():
-        raise InputError(
-            f"tasks.sources has {source}, which is no task file.",
-            "Name a .jsonl file, a .yaml file of lm-evaluation-harness, or one of its tasks.",
+    if path.exists() or is_data(path.name) or not re.fullmatch(r"[^/*?]+", source):
+        from pipeline.tasks.records import read_records
+
+        files = local_data_files(source)
+        for file in files:
+            read_records(file)
+        pins.data(source)
+        top = Path(os.path.commonpath([file.absolute().parent for file in files]))
+        name = Path(path.name.removesuffix(".gz")).stem if path.is_file() else top.name
+        return TaskSource(
+            kind="file", name=name, files=pinned({file.absolute().relative_to(top).as_posix(): file for file in files})
         )
     require_harness(source)
     known = pins.remember([HARNESS, machine.version(HARNESS)], _harness_names)

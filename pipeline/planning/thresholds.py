@@ -55,6 +55,8 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
         total_noise=_no_tighter(max(total_kl, routed * _NOISE_OF_ONE_TIP), gate.max_total_kl),
         require_approved=gate.require_approved,
         max_task_drop=_TASK_DROP if gate.max_task_drop == "auto" else gate.max_task_drop,
+        could_be_strict=not (target.options.strict or own_format)
+        and "float32" in declared.capabilities_with(target.options).dtypes,
     )
 
 

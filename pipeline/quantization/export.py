@@ -9,10 +9,11 @@ from unittest.mock import patch
 
 from pipeline.checkpoints.info import StoredWeights
 from pipeline.console import log, working
+from pipeline.errors import InputError
 from pipeline.files import read_json, write_json
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.models.family import describe
-from pipeline.sources.configs import local_config
+from pipeline.models.stored import stored_config
 from pipeline.sources.identity import network_config
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class CalibrateJob:
     trust_remote_code: bool = False
 
     def stored(self) -> StoredWeights:
-        config = network_config(local_config(self.model))
+        config = network_config(stored_config(self.model))
         return StoredWeights(
             layout=self.requirements.layout, recipe=self.recipe, model=describe(config), model_config=config
         )
@@ -56,7 +57,13 @@ def calibrate(job: CalibrateJob) -> None:
         model = merge_adapters(model, job.merged_adapters)
     # ModelOpt would otherwise look for the source folder, and copy its files and its remote code along.
     model.name_or_path = model.config._name_or_path = ""
-    stored = replace(stored, ends=end_modules(model))
+    vocab = len(model.get_input_embeddings().weight)  # an adapter may have resized it
+    stored = replace(stored, ends=end_modules(model), model=replace(stored.model, vocab=vocab))
+    if (largest := max(map(max, job.windows), default=0)) >= vocab:
+        raise InputError(
+            f"The calibration text has the token id {largest}, but the model has only {vocab} rows.",
+            "The tokenizer has a token that the model lacks. Take it out of the text, or resize the embeddings.",
+        )
     notes = [*stored.model.notes, *_unused_note(model.unused_tensors)]
     layers = separate_experts(model, stored.model, copy=True)
     if stored.model.blocks:

@@ -2,66 +2,90 @@
 
 import hashlib
 import ssl
+import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
+from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.files import read_json, sha256
+from pipeline.files import folder_files, sha256
+from pipeline.sources.licences import card_license, named_license
 
 _RETRY = "Run it again; files that arrived whole are kept."
+_WAITS = (1, 2, 4, 8, 16)  # seconds, unless the hub asks for another time
+_LONGEST_WAIT = 300
+
+
+def is_offline() -> bool:
+    return constants.HF_HUB_OFFLINE
 
 
 def describe_repository(repo: str, revision: str, kind: str = "model") -> dict[str, Any]:
     """`commit`, `license` and the `files` of a model or dataset at a branch, tag or commit."""
     with _explained(repo, revision):
-        info: Any = hub.HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=30)
-    licence = info.card_data.get("license") if info.card_data else None
+        if is_offline():
+            folder = Path(
+                hub.snapshot_download(repo, revision=revision, repo_type=kind, allow_patterns=[], local_files_only=True)
+            )
+            return {"commit": folder.name, "license": card_license(folder), "files": list(folder_files(folder))}
+        info = _repository_info(repo, revision, kind)
     return {
         "commit": info.sha,
-        "license": ", ".join(licence) if isinstance(licence, list) else licence,
+        "license": named_license(info.card_data.to_dict()) if info.card_data else None,
         "files": sorted(file.rfilename for file in info.siblings or ()),
     }
 
 
 def cached_file(repo: str, commit: str, name: str, kind: str = "model") -> Path:
-    """A file in the hub client's own cache."""
+    """A file in the hub client's own cache, checked against the hub's hash."""
     with _explained(repo, commit):
-        return Path(hub.hf_hub_download(repo, name, revision=commit, repo_type=kind))
-
-
-def fetch_json(repo: str, commit: str, name: str) -> Any:
-    return read_json(cached_file(repo, commit, name))
-
-
-def download(repo: str, commit: str, name: str, folder: Path) -> None:
-    """Fetch one file into `folder`, unless it is there already, and check it against the hub's hash."""
-    with _explained(repo, commit):
-        expected = hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=commit))
-        if _matches(folder / name, expected):
-            return
-        (folder / name).unlink(missing_ok=True)
-        # A second try goes past the client's cache, which may hold a damaged copy.
-        for fresh in (False, True):
-            hub.hf_hub_download(repo, name, revision=commit, local_dir=folder, force_download=fresh)
-            if _matches(folder / name, expected):
-                return
-    (folder / name).unlink()
+        # A second try goes past the cache, which may hold a damaged copy.
+        for fresh in (False,) if is_offline() else (False, True):
+            path = Path(hub.hf_hub_download(repo, name, revision=commit, repo_type=kind, force_download=fresh))
+            if _matches(path, _etag(path, hub.hf_hub_url(repo, name, revision=commit, repo_type=kind))):
+                return path
+    if is_offline():
+        raise InputError(f"{name} of {repo} is damaged in the hub's cache.", "Run it once without HF_HUB_OFFLINE.")
     raise InputError(f"{name} of {repo} arrived damaged: its hash is not the one that the hub gives.", _RETRY)
 
 
-def _matches(path: Path, expected: Any) -> bool:
-    """The ETag is the SHA-256 of a large file, and the Git blob id of a small one."""
-    if not path.is_file() or path.stat().st_size != (expected.size or path.stat().st_size):
-        return False
-    etag = expected.etag or ""
-    if len(etag) == 40:
-        return hashlib.sha1(b"blob %d\0" % path.stat().st_size + path.read_bytes()).hexdigest() == etag
-    return len(etag) != 64 or sha256(path) == etag
+def _repository_info(repo: str, revision: str, kind: str) -> Any:
+    """The client waits and tries again for a file, but not for this."""
+    waits = iter(_WAITS)
+    while True:
+        try:
+            return hub.HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=30)
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if (status != 429 and status < 500) or (wait := next(waits, None)) is None:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            wait = min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else wait
+            log.info("The hub answered %d; trying again in %d s.", status, wait)
+            time.sleep(wait)
+
+
+def _etag(path: Path, url: str) -> str:
+    """The cache names each blob by it, unless its file system has no links."""
+    if path.is_symlink():
+        return path.readlink().name
+    return "" if is_offline() else hub.get_hf_file_metadata(url, retry_on_errors=True).etag or ""
+
+
+def _matches(path: Path, etag: str) -> bool:
+    """The ETag is the SHA-256 of a large file, and the Git blob id of a small one, in SHA-1 or in SHA-256."""
+    algorithm = {40: "sha1", 64: "sha256"}.get(len(etag))
+    if algorithm is None or (algorithm == "sha256" and sha256(path) == etag):
+        return True
+    with path.open("rb") as file:
+        blob = hashlib.new(algorithm, b"blob %d\0" % path.stat().st_size)
+        return hashlib.file_digest(file, lambda: blob).hexdigest() == etag
 
 
 @contextmanager
@@ -103,10 +127,18 @@ def _explain(error: BaseException, repo: str, revision: str) -> InputError | Non
         )
     if status == 404:
         return InputError(f"{repo} was not found on the hub (404).", "Check the name. For a folder, start with ./")
+    if status == 429:
+        return InputError(
+            f"The hub still limits the rate of requests for {repo} (429).",
+            "Run `hf auth login`, which raises the limit, or try again later.",
+        )
     if status is not None and status >= 400:
         return InputError(f"The hub answered {status} for {repo}.", "Try again later.")
-    if among(errors.OfflineModeIsEnabled):
-        return InputError(f"{repo} is needed, but HF_HUB_OFFLINE is set.", "Unset it, or name a local folder.")
+    if is_offline() and among(errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError):
+        return InputError(
+            f"HF_HUB_OFFLINE is set, and the hub's cache does not hold all of {repo} at {revision}.",
+            f"Unset it, or fill the cache where there is a network: hf download {repo} --revision {revision}",
+        )
     if among(ssl.SSLError):
         return InputError(
             f"The TLS connection to the hub failed for {repo}.",
@@ -117,4 +149,8 @@ def _explain(error: BaseException, repo: str, revision: str) -> InputError | Non
         return InputError(f"The download from {repo} was cut short.", _RETRY)
     if "TransportError" in names or among(ConnectionError, TimeoutError, errors.LocalEntryNotFoundError):
         return InputError(f"The hub cannot be reached for {repo}.", "Check the network, the proxy and HF_ENDPOINT.")
+    if any("xet" in frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)) and not getattr(
+        error, "errno", None
+    ):
+        return InputError(f"The Xet transfer from {repo} failed: {error}", "Run it again with HF_HUB_DISABLE_XET=1.")
     return None

@@ -1,22 +1,9 @@
-"""What a source in the config refers to: a path, a hub repository or a hub data set."""
+"""Where a path in the config leads."""
 
 import os
-import re
-from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.errors import ConfigError
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
-_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?")
 _LONGEST_ROUTE = 1000  # ends a loop of links
-
-
-@dataclass(frozen=True)
-class Dataset:
-    repo: str
-    revision: str
-    pattern: str  # which of its files; empty for its training files
 
 
 def home_root() -> Path:
@@ -59,16 +46,3 @@ def lengths_file(rows: Path) -> Path | None:
     """The `inputLength-*.npy` beside an `inputId-*.npy`, if there is one."""
     lengths = rows.with_name(rows.name.replace("inputId", "inputLength"))
     return lengths if lengths != rows and lengths.suffix.lower() == ".npy" and lengths.exists() else None
-
-
-def is_hub_id(source: str) -> bool:
-    """A folder that exists wins over a repository of the same name."""
-    return _HUB_ID.fullmatch(source) is not None and not locate(source).exists()
-
-
-def as_dataset(source: str) -> Dataset | None:
-    if not source.startswith("hf://"):
-        return None
-    if not (match := _DATASET.fullmatch(source)):
-        raise ConfigError(f"{source} is not a data set.", "Write hf://datasets/<owner>/<name>[@revision][/<files>].")
-    return Dataset(match[1], match[2] or "main", match[3] or "")

@@ -3,7 +3,7 @@
 from pipeline.files import write_json
 from pipeline.sources.fetching import fetch
 from pipeline.specs import AdaptersSpec
-from pipeline.workspace import ADAPTERS, WORK, output
+from pipeline.workspace import ADAPTERS, output
 
 
 def run(spec: AdaptersSpec) -> None:
@@ -11,4 +11,4 @@ def run(spec: AdaptersSpec) -> None:
         for mode, repositories in (("merged", spec.merged), ("runtime", spec.runtime)):
             write_json(folder / mode / "index.json", {"count": len(repositories)})
             for uid, repository in enumerate(repositories):
-                fetch(repository, folder / mode / str(uid), WORK / "hub")
+                fetch(repository, folder / mode / str(uid))

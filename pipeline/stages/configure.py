@@ -22,6 +22,8 @@ from pipeline.workspace import ARTIFACTS, CONF, INPUTS, MEMO, OVERRIDES, PARAMS,
 
 _SHOWN = 6
 _LARGE_GB = 5
+# Off is the default of these two, so only an override tells that the project had them on.
+_SWITCHING_OFF = ("gate.min_speedup=null", "gate.require_approved=false")
 
 
 def run() -> None:
@@ -40,7 +42,8 @@ def run() -> None:
         finish_replacing(folder)
     try:
         refuse_settings_in_outputs(settled.params, DISPOSABLE)
-        plan = make_plan(settled.params, CONF, pins, overrides=settled.overrides)
+        off = [f"An override switches a limit off: {one}" for one in settled.overrides if one in _SWITCHING_OFF]
+        plan = make_plan(settled.params, CONF, pins, warnings=off)
     except ConfigError as error:
         raise _with_places(error, settled.params) from error
     declared = declared_stages(PIPELINE)
@@ -48,6 +51,8 @@ def run() -> None:
     folders = pins.folders | {locate(plan.specs["report"].plain()["approved_folder"]): EVERY_FILE}
     refuse_files_in_outputs([*config_files(CONF), *folders, *pins.files], DISPOSABLE)
     write_json(REVISIONS, revisions)
+    for warning in plan.warnings:
+        log.warning("%s", warning)
     if plan.evaluates_on_calibration_text:
         log.warning("quantize.calib.source and evaluate.source start with the same text, so the KL will look too good.")
     recipe = plan.target.recipe

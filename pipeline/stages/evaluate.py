@@ -78,9 +78,11 @@ def _check_text(
     spec: EvaluateSpec, manifest: Manifest, tokenizer: Tokenizer, batches: list[Batch], end_ids: tuple[int, ...]
 ) -> Iterator[Result]:
     source = source_tokenizer(MODEL, spec.tokenizer)
-    yield text.check_end_ids(end_ids, source_end_ids(MODEL, source, spec.tokenizer.end_tokens))
+    expected_ends = source_end_ids(MODEL, source, spec.tokenizer)
     if spec.adapter_tokenizer:
         source = source_tokenizer(workspace.first_adapter(), spec.tokenizer)
+        expected_ends |= source_end_ids(workspace.first_adapter(), source, spec.tokenizer)
+    yield text.check_end_ids(end_ids, expected_ends)
     yield from text.check_text(tokenizer, source, batches)
     if opening := engine(manifest.engine).embedded_text(ENGINE):
         with opening as embedded:

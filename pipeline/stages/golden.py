@@ -4,7 +4,6 @@ from pipeline.console import working
 from pipeline.engines.opening import open_engine
 from pipeline.goldens.arrays import make_goldens
 from pipeline.goldens.conversation import make_conversation_golden
-from pipeline.sources.locations import locate
 from pipeline.specs import GoldenSpec
 from pipeline.text.prompts import read_prompts, read_turns
 from pipeline.text.tokenizer import Tokenizer
@@ -18,8 +17,8 @@ def run(spec: GoldenSpec) -> None:
         open_engine(ENGINE, threads=spec.threads) as runner,
     ):
         tokenizer = Tokenizer.read(ENGINE)
-        prompts = read_prompts(locate(spec.golden.prompts), runner.end_ids[0])
+        prompts = read_prompts(spec.golden.prompts, runner.end_ids[0])
         make_goldens(runner, tokenizer, prompts, spec.golden, folder / spec.name)
         if (talk := spec.conversation) and talk.source:
-            turns = read_turns(locate(talk.source))[: talk.turns]
+            turns = read_turns(talk.source)[: talk.turns]
             make_conversation_golden(runner, tokenizer, turns, spec.golden, talk, folder / spec.name)

@@ -2,11 +2,14 @@
 
 from pipeline.specs import TokenizerSettings
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.text.tokenizer_import import configured_tokenizer, end_ids
+from pipeline.text.tokenizer_import import configured_end_ids, configured_tokenizer
 from pipeline.workspace import MODEL, first_adapter
 
 
 def original_tokenizer(settings: TokenizerSettings, *, of_adapter: bool) -> tuple[Tokenizer, tuple[int, ...]]:
     tokenizer = configured_tokenizer(MODEL, settings)
-    ends = end_ids(MODEL, tokenizer, settings.end_tokens)
-    return configured_tokenizer(first_adapter(), settings) if of_adapter else tokenizer, ends
+    ends = configured_end_ids(MODEL, tokenizer, settings)
+    if of_adapter:
+        tokenizer = configured_tokenizer(first_adapter(), settings)
+        ends = tuple(dict.fromkeys(ends + configured_end_ids(first_adapter(), tokenizer, settings)))
+    return tokenizer, ends

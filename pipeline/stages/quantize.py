@@ -2,7 +2,7 @@
 
 from pipeline.quantization.finishing import finish_checkpoint
 from pipeline.specs import QuantizeSpec
-from pipeline.text.tokenizer_import import configured_tokenizer, end_ids
+from pipeline.text.tokenizer_import import configured_end_ids, configured_tokenizer
 from pipeline.workspace import CALIBRATED, CHECKPOINT, MODEL, adapter_folders, output
 
 
@@ -16,5 +16,5 @@ def run(spec: QuantizeSpec) -> None:
             merged_adapters=adapter_folders("merged"),
             recipe=spec.recipe,
             tokenizer=tokenizer,
-            end_ids=end_ids(MODEL, tokenizer, spec.tokenizer.end_tokens),
+            end_ids=configured_end_ids(MODEL, tokenizer, spec.tokenizer),
         )

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from pipeline.evaluation.reference import record_answers
 from pipeline.files import link_files
-from pipeline.sources.locations import locate
 from pipeline.specs import ReferenceSpec, ReferenceWork
 from pipeline.stages.original import open_original
 from pipeline.stages.original_text import original_tokenizer
@@ -21,5 +20,5 @@ def run(spec: ReferenceSpec) -> None:
 
 def _answer(work: ReferenceWork, folder: Path) -> None:
     tokenizer, ends = original_tokenizer(work.tokenizer, of_adapter=work.adapter_tokenizer)
-    prompts = read_prompts(locate(work.golden.prompts), ends[0])
+    prompts = read_prompts(work.golden.prompts, ends[0])
     record_answers(open_original(work.original, ends), tokenizer, prompts, work.golden, folder)

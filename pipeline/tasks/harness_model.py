@@ -14,7 +14,7 @@ from pipeline.console import log
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.runtime.runner import Sampling
 from pipeline.tasks.candidate import NEW_TOKENS, Candidate, Question
-from pipeline.text.tokenizer import Message
+from pipeline.text.chats import Message
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p")
 _SEARCH_KEYS = ("num_beams", "length_penalty", "repetition_penalty")

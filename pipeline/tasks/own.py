@@ -6,6 +6,7 @@ from pipeline.runtime.runner import Sampling
 from pipeline.tasks.answers import Answer
 from pipeline.tasks.candidate import NEW_TOKENS, Candidate, Question
 from pipeline.tasks.records import TaskRecord
+from pipeline.text.chats import content_text
 
 
 def answer_records(
@@ -15,11 +16,12 @@ def answer_records(
     chosen = [record for record in records if record.choices]
     texts = dict(zip(map(id, written), _write(written, candidate, max_new_tokens or NEW_TOKENS, label), strict=True))
     texts |= zip(map(id, chosen), _choose(chosen, candidate, label), strict=True)
+    several_files = len({record.where.rpartition(", ")[0] for record in records}) > 1
     return [
         Answer(
-            sample=record.where.rpartition(", ")[2],
+            sample=record.where if several_files else record.where.rpartition(", ")[2],
             digest=record.digest,
-            prompt=record.messages[-1]["content"],
+            prompt=content_text(record.chat.messages[-1]),
             expected=record.expected,
             text=texts[id(record)],
             score=float(record.test(texts[id(record)])),
@@ -30,7 +32,7 @@ def answer_records(
 
 def _write(records: Sequence[TaskRecord], candidate: Candidate, new_tokens: int, label: str) -> list[str]:
     tokenizer = candidate.tokenizer.for_chat()
-    questions = [Question(record.where, tokenizer.encode_chat(record.messages)) for record in records]
+    questions = [Question(record.where, tokenizer.encode_chat(**record.chat.plain())) for record in records]
     rooms = (max(candidate.positions - len(question.ids), 1) for question in questions)
     samplings = [Sampling(max_new_tokens=min(new_tokens, room)) for room in rooms]
     answers = candidate.generate(questions, samplings, label)
@@ -46,7 +48,7 @@ def _choose(records: Sequence[TaskRecord], candidate: Candidate, label: str) -> 
     questions = []
     endings = []
     for record in records:
-        text = tokenizer.render(record.messages)
+        text = tokenizer.render(**record.chat.plain())
         blank = " " if text.endswith((":", "]")) else ""  # as after `ASSISTANT:` and `[/INST]`
         questions += [Question(record.where, tokenizer.encode(text, special_tokens=False))] * len(record.choices)
         endings += [tokenizer.encode_within(blank + choice) for choice in record.choices]

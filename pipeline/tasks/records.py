@@ -1,4 +1,4 @@
-"""Reads a task file: JSON Lines, each with a question and one check."""
+"""Reads a task file, whose records each have a question and one check."""
 
 import difflib
 import hashlib
@@ -9,12 +9,12 @@ from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.tasks.checks import KINDS, Test, answer_test, as_text
+from pipeline.text.chats import CHAT_KEYS, CONTEXT_KEYS, Chat, as_chat, decoded
 from pipeline.text.prompts import LIMIT_MB
-from pipeline.text.reading import Message, as_messages, json_records, read_text
+from pipeline.text.rows import is_empty, lines, read_rows
 
-_QUESTIONS = ("prompt", "messages")
 _CHECKS = (*KINDS, "choices")
-_KEYS = (*_QUESTIONS, *_CHECKS, "gold")
+_KEYS = (*CHAT_KEYS, *CONTEXT_KEYS, *_CHECKS, "gold")
 _SHAPE = f"A record has `prompt` or `messages`, and one of `{'`, `'.join(KINDS)}`, or `choices` with `gold`."
 
 
@@ -22,7 +22,7 @@ _SHAPE = f"A record has `prompt` or `messages`, and one of `{'`, `'.join(KINDS)}
 class TaskRecord:
     where: str  # file and line
     digest: str
-    messages: list[Message]
+    chat: Chat
     expected: str  # for people
     test: Test  # of the answer, or of the choice that was made
     choices: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class TaskRecord:
 
 def read_records(path: Path, shown: Path | None = None) -> list[TaskRecord]:
     """Errors name the file as `shown`, if that is given."""
-    records = [_record(where, value) for where, value in json_records(shown or path, read_text(path, LIMIT_MB))]
+    records = [_record(where, row) for where, row in read_rows(path, LIMIT_MB, lines, shown) if not is_empty(row)]
     if not records:
         raise InputError(f"{path} holds no records.", _SHAPE)
     return records
@@ -47,25 +47,18 @@ def _record(where: str, record: Any) -> TaskRecord:
             )
     # A table that was saved as JSON Lines has every column in every record.
     record = {key: value for key, value in record.items() if value is not None}
-    try:
-        digest = hashlib.sha256(json.dumps(record, sort_keys=True, ensure_ascii=False).encode()).hexdigest()[:16]
-    except UnicodeEncodeError as error:
-        raise InputError(f"{where}: a text has half of a surrogate pair.", "Mend its \\u escape.") from error
-    messages = _messages(where, record)
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    chat = _chat(where, record)
     check = _one_of(where, record, _CHECKS)
     if ("gold" in record) != (check == "choices"):
         raise InputError(f"{where}: `choices` and `gold` go together.", _SHAPE)
     if check == "choices":
-        choices = _choices(where, record["choices"])
+        choices = _choices(where, decoded(where, "choices", record["choices"]))
         gold = _gold(where, record["gold"], choices)
-        return TaskRecord(
-            where=where, digest=digest, messages=messages, expected=gold, test=gold.__eq__, choices=choices
-        )
-    value = record[check]
+        return TaskRecord(where=where, digest=digest, chat=chat, expected=gold, test=gold.__eq__, choices=choices)
+    value = decoded(where, check, record[check]) if check == "json_schema" else record[check]
     expected = f"{check} {json.dumps(value, ensure_ascii=False)}"
-    return TaskRecord(
-        where=where, digest=digest, messages=messages, expected=expected, test=answer_test(where, check, value)
-    )
+    return TaskRecord(where=where, digest=digest, chat=chat, expected=expected, test=answer_test(where, check, value))
 
 
 def _one_of(where: str, record: dict[str, Any], keys: tuple[str, ...]) -> str:
@@ -76,15 +69,14 @@ def _one_of(where: str, record: dict[str, Any], keys: tuple[str, ...]) -> str:
     return given[0]
 
 
-def _messages(where: str, record: dict[str, Any]) -> list[Message]:
-    if _one_of(where, record, _QUESTIONS) == "prompt":
-        return [{"role": "user", "content": as_text(where, "prompt", record["prompt"])}]
-    messages = as_messages(where, record["messages"])
-    if messages[-1]["role"] == "assistant":
-        raise InputError(
-            f"{where}: `messages` ends with the assistant's answer.", "Remove it, and put it in the check."
-        )
-    return messages
+def _chat(where: str, record: dict[str, Any]) -> Chat:
+    key = _one_of(where, record, CHAT_KEYS)
+    if not isinstance(record[key], list):
+        record = record | {key: as_text(where, key, record[key])}
+    chat = as_chat(where, record, key)
+    if chat is None or chat != chat.unanswered():
+        raise InputError(f"{where}: `{key}` ends with the assistant's answer.", "Remove it, and put it in the check.")
+    return chat
 
 
 def _choices(where: str, value: Any) -> tuple[str, ...]:
@@ -94,10 +86,10 @@ def _choices(where: str, value: Any) -> tuple[str, ...]:
 
 
 def _gold(where: str, gold: Any, choices: tuple[str, ...]) -> str:
-    if type(gold) is int and 0 <= gold < len(choices):
-        return choices[gold]
     if isinstance(gold, str) and gold.strip() in choices:
         return gold.strip()
+    if type(gold) in (int, str) and str(gold).strip() in map(str, range(len(choices))):
+        return choices[int(gold)]
     raise InputError(
         f"{where}: `gold` is {json.dumps(gold)[:60]}, which is none of the {len(choices)} choices.",
         "Give the right choice's index, from 0, or its text in quotes.",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.files import read_json, write_json, write_text
+from pipeline.files import folder_files, read_json, write_json, write_text
 from pipeline.runtime.runner import BASE, Runner
 from pipeline.sources.locations import locate
 from pipeline.specs import TaskSource, TaskSuite
@@ -54,8 +54,7 @@ def _answer(source: TaskSource, copy: Path, suite: TaskSuite, candidate: Candida
         from pipeline.tasks.harness import answer_harness
 
         return answer_harness(source, copy, suite, candidate)
-    (file,) = copy.iterdir()
-    records = read_records(file, Path(file.name))
+    records = [record for name, file in folder_files(copy).items() for record in read_records(file, Path(name))]
     chosen = [records[index] for index in drawn(len(records), suite.limit)]
     return {source.name: answer_records(chosen, candidate, suite.max_new_tokens, source.name)}
 

@@ -1,38 +1,35 @@
-"""Documents for calibration and evaluation, from a file or a hub data set."""
+"""Documents for calibration and evaluation, from files or a hub data set."""
 
-import csv
-import gzip
-import io
-import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import InputError, UnsupportedError
-from pipeline.sources.locations import Dataset, as_dataset, locate
+from pipeline.errors import InputError
+from pipeline.sources.addresses import Address, hub_dataset
+from pipeline.sources.data_files import is_data, local_data_files
 from pipeline.specs import Corpus
-from pipeline.text.reading import JSON_SUFFIXES, Message, as_messages, decode, json_records, read_text
+from pipeline.text.chats import CHAT_KEYS, TURN_KEYS, Chat, as_chat
+from pipeline.text.rows import is_empty, paragraphs, read_rows
 
 LIMIT_MB = 1024
-PARQUET_REMEDY = "Run `make install EXTRAS=datasets`, or `pip install pyarrow`."
-Document = str | list[Message]
-_DATA_SUFFIXES = (".parquet", ".csv", ".txt", ".jsonl", ".jsonl.gz", ".json.gz")
+Document = str | Chat
 
 
-def dataset_files(dataset: Dataset, names: list[str]) -> list[str]:
+def dataset_files(dataset: Address, names: list[str]) -> list[str]:
     """The files that the pattern selects; without a pattern, the training files, which must be of one subset."""
-    data = [name for name in names if name.lower().endswith(_DATA_SUFFIXES)]
-    if dataset.pattern:
-        patterns = (dataset.pattern, f"{dataset.pattern.rstrip('/')}/*")
-        chosen = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    data = [name for name in names if is_data(name)]
+    if dataset.path:
+        named = [name for name in names if fnmatchcase(name, dataset.path)]
+        inside = [name for name in data if fnmatchcase(name, f"{dataset.path.rstrip('/')}/*")]
+        chosen = [name for name in named if name in data] or inside or named
     else:
         chosen = [name for name in data if "train" in name] or data
-    if not chosen or (not dataset.pattern and len({Path(name).parent for name in chosen}) > 1):
-        found = "several subsets" if chosen else "no file"
+    if not chosen or (not dataset.path and len({Path(name).parent for name in chosen}) > 1):
+        found = "several subsets" if chosen else "no file of text, JSON, CSV or Parquet"
         raise InputError(
-            f"{dataset.repo}: {dataset.pattern or 'the name alone'} selects {found}.",
-            f"Add a path after the name, with * as a wildcard. It has, for example, {', '.join((data or names)[:3])}.",
+            f"{dataset.repo}: {dataset.path or 'the name alone'} selects {found}.",
+            f"Add a path after the name, with * as a wildcard. It has, for example, {', '.join((data or names)[-3:])}.",
         )
     return chosen
 
@@ -41,8 +38,9 @@ def read_documents(corpus: Corpus) -> Iterator[Document]:
     """Lazily, so a data set's later files are never fetched."""
     source = corpus.settings.source
     column = corpus.settings.column
-    if (dataset := as_dataset(source)) is None:
-        yield from file_documents(locate(source), column)
+    if (dataset := hub_dataset(source)) is None:
+        for path in local_data_files(source):
+            yield from file_documents(path, column)
         return
     from pipeline.sources import hub
 
@@ -52,60 +50,25 @@ def read_documents(corpus: Corpus) -> Iterator[Document]:
 
 
 def file_documents(path: Path, column: str) -> Iterator[Document]:
-    """A record of JSON Lines, CSV or Parquet is a document, and so is a paragraph of plain text."""
-    suffix = path.suffix.lower()
-    records: Iterator[tuple[str, Any]]
-    if suffix == ".parquet":
-        records = _parquet_records(path)
-    elif suffix in (".csv", ".tsv"):
-        records = _csv_records(path)
-    elif suffix == ".gz":
-        records = _gzip_records(path)
-    elif suffix in JSON_SUFFIXES:
-        records = json_records(path, read_text(path, LIMIT_MB))
-    else:
-        paragraphs = re.finditer(r"(?m)(^.*\S.*\n?)+", read_text(path, LIMIT_MB))
-        records = ((str(path), re.sub(r"[^\S\n]+\n", "\n", match[0]).rstrip()) for match in paragraphs)
-    for where, record in records:
-        if isinstance(record, dict) and column not in record and "messages" in record:
-            yield as_messages(where, record["messages"])
-            continue
-        text = record.get(column) if isinstance(record, dict) else record
-        if not isinstance(text, str):
-            has = f"; it has {', '.join(record)}" if isinstance(record, dict) else ""
-            raise InputError(f"{where}: there is no text under {column!r}{has}.", "Set `column` beside `source`.")
-        if text.strip():
-            yield text
+    """A record is a document, and so is a paragraph of plain text. Empty ones are passed over."""
+    for where, row in read_rows(path, LIMIT_MB, paragraphs):
+        if not is_empty(row) and (document := _document(where, row, column)):
+            yield document
 
 
-def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UnsupportedError(f"Reading {path.name} needs pyarrow.", PARQUET_REMEDY) from error
-    try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
-        yield from ((f"{path.name}, row {index}", row) for index, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a Parquet file: {error}", "Fetch or save it again.") from error
-
-
-def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
-    text = read_text(path, LIMIT_MB).lstrip("\n")
-    csv.field_size_limit(LIMIT_MB << 20)
-    rows = csv.DictReader(io.StringIO(text), delimiter=max(",;\t", key=text.partition("\n")[0].count))
-    for row in rows:
-        if None in row:
-            raise InputError(f"{path}, line {rows.line_num}: there are more cells than headings.", "Quote the text.")
-        yield f"{path}, line {rows.line_num}", row
-
-
-def _gzip_records(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        with gzip.open(path) as lines:
-            for number, line in enumerate(lines, 1):
-                where = f"{path}, line {number}"
-                yield from ((where, value) for _, value in json_records(path, decode(line, where)))
-    except (OSError, EOFError) as error:
-        raise InputError(f"{path} is not gzipped JSON Lines: {error}", "Fetch or save it again.") from error
+def _document(where: str, row: Any, column: str) -> Document | None:
+    if isinstance(row, str):
+        return row
+    record = row if isinstance(row, dict) else {"messages": row}
+    key = column if column in record else next((key for key in record if key.lower() == column.lower()), None)
+    if key and not is_empty(record[key]):
+        if isinstance(record[key], str) and key not in TURN_KEYS:
+            return record[key]
+        if isinstance(record[key], str | list):
+            return as_chat(where, record, key)
+        raise InputError(f"{where}: {key!r} holds no text and no conversation.", "Set `column` beside `source`.")
+    if key is None and record.keys().isdisjoint(CHAT_KEYS):
+        raise InputError(
+            f"{where}: there is no text under {column!r}; it has {', '.join(record)}.", "Set `column` beside `source`."
+        )
+    return as_chat(where, record) if key is None else None

@@ -1,8 +1,10 @@
-"""Text and JSON Lines files, as people save them."""
+"""Text and JSON Lines files, as people save them, gzipped or not."""
 
+import gzip
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,11 @@ from pipeline.errors import InputError
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # What UTF-16 turns into when it is read as UTF-8, or in the wrong byte order.
 _MISREAD = re.compile("[\x00-\x06].[\x00-\x06]|\u0a00", re.S)
-_FILE_MARKS = dict.fromkeys(map(ord, "\ufeff\x1a"))  # of a file's start and end, which joining files leaves inside
+_FILE_MARKS = re.compile("[\ufeff\x1a]")  # of a file's start and end, which joining files leaves inside
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 # Almost any bytes are valid in one of these, so they are offered only for a file with a zero byte, which UTF-8 lacks.
 _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-Message = dict[str, str]
 
 
 def check_size(path: Path, limit_mb: int) -> None:
@@ -43,15 +45,39 @@ def decode(data: bytes, where: str) -> str:
 def read_text(path: Path, limit_mb: int) -> str:
     """With any line ends, which come back as `\\n`."""
     check_size(path, limit_mb)
-    text = re.sub(r"\r+\n|\r", "\n", decode(path.read_bytes(), str(path)))
-    return text.translate(_FILE_MARKS)
+    text = decode(_gunzipped(path, limit_mb) if path.suffix.lower() == ".gz" else path.read_bytes(), str(path))
+    if "\r" in text:
+        text = re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\r", "\n")
+    return _FILE_MARKS.sub("", text)
+
+
+def data_suffix(path: Path) -> str:
+    """In lower case, and before any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _gunzipped(path: Path, limit_mb: int) -> bytes:
+    try:
+        with gzip.open(path) as file:
+            # Seeking unpacks it without keeping anything.
+            if file.seek((limit_mb << 20) + 1) > limit_mb << 20:
+                raise InputError(
+                    f"{path} unpacks to more than {limit_mb} MB, the limit for such a file.", "Use a part of it."
+                )
+            file.rewind()
+            return file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or not gzipped: {error}.", "Fetch or save it again.") from error
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
-    for number, line in enumerate(text.split("\n"), 1):
-        if stripped := line.strip():
-            yield number, stripped
+    number = 1
+    position = 0
+    for line in re.finditer(r"\S.*", text):
+        number += text.count("\n", position, line.start())
+        position = line.start()
+        yield number, line[0].rstrip()
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -70,8 +96,12 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
                 f"{path}, line {line}: this is not JSON ({error.msg}, at line {error.lineno}).",
                 "Write one JSON value a line, or name a plain text file .txt.",
             ) from error
-        except RecursionError as error:
-            raise InputError(f"{path}, line {line}: the JSON is nested too deeply.", "Mend the line.") from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(
+                f"{path}, line {line}: the JSON is nested too deeply, or has a huge number.", "Mend the line."
+            ) from error
+        if _SURROGATE_ESCAPE.search(text, start, position):
+            check_unicode(json.dumps(value, ensure_ascii=False), f"{path}, line {line}")
         is_whole_file = (start, position) == whole_file
         if is_whole_file and isinstance(value, list) and not all(isinstance(item, int) for item in value):
             yield from ((f"{path}, item {index}", item) for index, item in enumerate(value, 1))
@@ -80,11 +110,13 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start, position)
 
 
-def as_messages(where: str, value: Any) -> list[Message]:
-    valid = isinstance(value, list) and all(
-        isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
-        for item in value
-    )
-    if not valid or not value:
-        raise InputError(f"{where}: `messages` is not a conversation.", 'Write [{"role": "user", "content": "..."}].')
-    return [{"role": item["role"], "content": item["content"]} for item in value]
+def check_unicode(text: str, where: str) -> None:
+    """A cut emoji in JSON, or an argument in another encoding, reaches Python as a surrogate."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end]
+        raise InputError(
+            f"{where}: {near!a} ends in a surrogate, which is half of a character or a byte that is not UTF-8.",
+            "Mend it, or remove it.",
+        ) from error

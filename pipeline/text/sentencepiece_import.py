@@ -16,6 +16,12 @@ def start_with(backend: tokenizers.Tokenizer, tokens: list[str]) -> None:
     )
 
 
+def is_sentencepiece(path: Path) -> bool:
+    """tiktoken's files have the same name, and are lines of base64."""
+    with path.open("rb") as file:
+        return file.read(1) == b"\n"  # protobuf's tag for the first piece
+
+
 def read_sentencepiece(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """A BPE or unigram SentencePiece model as a `tokenizers` pipeline, and its special tokens."""
     from google.protobuf.message import DecodeError

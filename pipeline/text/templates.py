@@ -1,7 +1,9 @@
-"""Prompt formats for models that ship no chat template."""
+"""Prompt formats for models that ship no chat template, and variables for any template."""
 
 import json
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from pipeline.errors import ConfigError
 
@@ -55,3 +57,19 @@ def prompt_template(given: str, prefix: str = "") -> str:
         f"The prompt template {given!r} is unknown.",
         f"Use one of {', '.join(TEMPLATES)}, a text with {PLACEHOLDER} in it, or Jinja over `messages`.",
     )
+
+
+def check_variables(variables: Mapping[str, Any] | None) -> None:
+    for name in variables or ():
+        if not name.isidentifier() or name in ("messages", "add_generation_prompt"):
+            raise ConfigError(f"model.template_vars cannot set {name!r}.", "Name a variable that the template reads.")
+
+
+def with_variables(template: str, variables: Mapping[str, Any] | None) -> str:
+    """They become the template's own defaults, so they hold in any program that serves it."""
+    defaults = (
+        f"{{% set {name} = {name} if {name} is defined else {value!r} %}}"
+        for name, value in sorted((variables or {}).items())
+    )
+    # Jinja drops a newline after a block, and that must not be the template's first.
+    return "".join(defaults) + "\n" + template if variables else template

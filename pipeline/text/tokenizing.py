@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pipeline.errors import InputError
 from pipeline.settings import CorpusSettings
+from pipeline.text.chats import Chat, content_text
 from pipeline.text.corpus import Document
 from pipeline.text.prompts import PromptEntry
 from pipeline.text.tokenizer import Encoder, Tokenizer
@@ -19,8 +20,8 @@ def wants_chat(setting: bool | str, tokenizer: Encoder) -> bool:
 def encode_prompt(entry: PromptEntry, tokenizer: Tokenizer, *, chat: bool, special_tokens: bool = True) -> list[int]:
     if entry.ids is not None:
         return entry.ids
-    if entry.messages is not None:
-        return tokenizer.encode_chat(entry.messages)
+    if entry.chat is not None:
+        return tokenizer.encode_chat(**entry.chat.plain())
     assert entry.text is not None
     if not entry.text.strip():
         raise InputError(f"{entry.where}: the prompt is empty.", "Write something there, or remove it.")
@@ -47,7 +48,7 @@ def pack_windows(
             ids = tokenizer.encode(document[: needed * _CHARS_PER_TOKEN] + "\n\n", special_tokens=False)
         else:
             ids = (
-                tokenizer.encode_chat(document, answer=False)
+                tokenizer.encode_chat(**document.plain(), answer=False)
                 if tokenizer.chat_template
                 else _plain(document, tokenizer)
             )
@@ -62,6 +63,6 @@ def pack_windows(
     )
 
 
-def _plain(messages: list[dict[str, str]], tokenizer: Tokenizer) -> list[int]:
-    text = "".join(f"{message['role'].capitalize()}: {message['content']}\n" for message in messages)
+def _plain(chat: Chat, tokenizer: Tokenizer) -> list[int]:
+    text = "".join(f"{message['role'].capitalize()}: {content_text(message)}\n" for message in chat.messages)
     return tokenizer.encode(text + "\n", special_tokens=False)

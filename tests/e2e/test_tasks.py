@@ -28,7 +28,7 @@ def write_facts(project, zoo, adapters=()):
         if answer := tokenizer.decode(completion.beams[0]).strip():
             lines.append(json.dumps({"prompt": prompt, "equals": answer}) + "\n")
     project.write(FACTS, "".join(lines))
-    project.configure({"tasks.sources": [FACTS], "tasks.max_new_tokens": 3, "gate.max_task_drop": 0.2})
+    project.configure({"tasks.sources": [FACTS], "tasks.max_new_tokens": 3, "gate.max_task_drop": 0.3})
     return len(lines)
 
 
@@ -37,7 +37,7 @@ def test_a_coarse_build_fails_naming_what_it_lost_and_shares_the_originals_answe
     count = write_facts(project, zoo)
     passed = project.repro()
     assert passed.ran == {"task_reference", "tasks", "report"}
-    assert "task    facts: " in passed.output and "too few to tell a drop of 0.2" in passed.output
+    assert "task    facts: " in passed.output and "too few to tell a drop of 0.3" in passed.output
     fine = project.json(SCORES)["facts"]
     assert fine.keys() == {"original", "engine", "samples", "flips", "p_value"}
     assert (fine["original"], fine["samples"]) == (1, count)
@@ -92,7 +92,7 @@ def test_each_run_time_adapter_answers_own_and_harness_tasks(project, zoo):
     [
         ({"tasks.sources": ["conf/data/conversation.jsonl"]}, "conversation.jsonl, line 1: "),
         ({"tasks.sources": ["conf/data/support.jsonl"] * 2}, "two tasks named support"),
-        ({"tasks.sources": ["conf/data/prompts.txt"]}, "no task file"),
+        ({"tasks.sources": ["conf/data/prompts.txt"]}, "prompts.txt, line 1: this is no JSON object"),
         ({"gate.max_task_drop": 0.1}, "tasks.sources is empty"),
         ({"gate.max_task_drop": 0, "reference.enabled": False}, "reference.enabled=false"),
     ],

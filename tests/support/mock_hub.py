@@ -15,14 +15,16 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.requests, self.tokens = {}, [], set()
         self.cut, self.corrupt = set(), set()  # names of files to send half of, or with a flipped byte
+        self.outages = []  # statuses with which to answer the next requests
+        self.git_hash = hashlib.sha1
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def publish(self, repo, folder):
-        """Make the folder the head of `main`, and return the commit."""
+    def publish(self, repo, folder, branch="main"):
+        """Make the folder the head of the branch, and return the commit."""
         files = {name: path.read_bytes() for name, path in folder_files(folder).items()}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
-        self.repos.setdefault(repo, {}).update({"main": (commit, files), commit: (commit, files)})
+        self.repos.setdefault(repo, {}).update({branch: (commit, files), commit: (commit, files)})
         return commit
 
     def environment(self, home):
@@ -40,9 +42,11 @@ class _Handler(BaseHTTPRequestHandler):
         info = re.fullmatch(r"/api/(?:model|dataset)s/(.+)/revision/(.+)()", path)
         match = info or re.fullmatch(r"/(?:datasets/)?(.+)/resolve/([^/]+)/(.+)", path)
         repo, revision, name = match.groups() if match else ("", "", "")
+        if self.server.outages and (status := self.server.outages.pop(0)):
+            return self.send(status, b"{}", {"Retry-After": "0"})
         if repo.startswith("status/"):
             status, _, code = repo.removeprefix("status/").partition("-")
-            return self.send(int(status), b"{}", {"X-Error-Code": code} if code else {})
+            return self.send(int(status), b"{}", {"X-Error-Code": code} if code else {"Retry-After": "0"})
         if revision not in self.server.repos.get(repo, {}):
             return self.send(
                 404, b"{}", {"X-Error-Code": "RevisionNotFound" if repo in self.server.repos else "RepoNotFound"}
@@ -53,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(200, json.dumps(listing | {"cardData": {"license": "mit"}}).encode(), {})
         data = files[name]
         large = name.endswith((".safetensors", ".bin", ".parquet"))
-        etag = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
+        etag = hashlib.sha256(data) if large else self.server.git_hash(b"blob %d\0" % len(data) + data)
         if name in self.server.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
         self.send(200, data, {"ETag": f'"{etag.hexdigest()}"', "X-Repo-Commit": commit}, name in self.server.cut)

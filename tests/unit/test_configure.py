@@ -6,17 +6,15 @@ import os
 import re
 import shutil
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 
 from pipeline import machine
-from pipeline.console import log
+from pipeline.cli.main import main
 from pipeline.engines.base import ON_DEMAND
 from pipeline.engines.registry import ENGINES, parse_options
-from pipeline.errors import EnginesmithError
 from pipeline.graph import STAGES, dvc_yaml
 from pipeline.planning.code import Code
 from pipeline.planning.composition import compose_params, dump_yaml
@@ -24,51 +22,9 @@ from pipeline.planning.presets import DEFAULTS, GROUPS, PACKAGED
 from pipeline.settings import Config
 from pipeline.stages import configure
 from tests.support import tiny
-from tests.support.project import ROOT, SMALL, Project
+from tests.support.project import ROOT, SMALL
 
 ENGINE_STAGES = {"build", "golden", "evaluate", "benchmark"}
-
-
-class Configured(Project):
-    def run_configure(self):
-        """The stages whose spec changed."""
-        specs = self.root / "artifacts/specs"
-        before = {path.stem: path.read_text() for path in specs.glob("*.json")}
-        configure.run()
-        changed = {path.stem for path in specs.glob("*.json") if path.read_text() != before.get(path.stem)}
-        return changed - {"overrides", "revisions"}
-
-    def experiment(self, *overrides):
-        """What `dvc exp run -S` does before and in the stage."""
-        self.write("params.yaml", dump_yaml(compose_params(Path("conf"), list(overrides))[0]))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("DVC_EXP_NAME", "trial")
-            return self.run_configure()
-
-    @property
-    def params(self):
-        return yaml.safe_load(self.read("params.yaml"))
-
-    def refusal(self):
-        with pytest.raises(EnginesmithError) as caught:
-            configure.run()
-        return str(caught.value)
-
-
-@pytest.fixture
-def here(zoo, tmp_path, monkeypatch, caplog):
-    shutil.copytree(ROOT / "conf", tmp_path / "conf")
-    shutil.copytree(zoo.model(), tmp_path / "models/tiny")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    caplog.set_level(logging.INFO, "pipeline")
-    project = Configured(tmp_path)
-    project.write("conf/model/tiny.yaml", "source: models/tiny\n")
-    for name in ("calibration", "evaluation"):
-        project.write(f"conf/data/tiny-{name}.txt", name)
-    project.configure(SMALL, model="tiny", quantize="int4_awq")
-    project.run_configure()
-    return project
 
 
 def test_every_option_of_every_group_composes_to_a_valid_config():
@@ -203,7 +159,7 @@ def test_the_import_rules_name_every_stage_and_engine():
 
 
 def test_a_four_bit_head_of_an_odd_vocabulary_is_refused(here):
-    here.write("models/tiny/config.json", json.dumps(here.json("models/tiny/config.json") | {"vocab_size": 385}))
+    tiny.make_model(here.root / "models/tiny", vocab_size=385)
     here.configure({"quantize.head": "int4"})
     assert "quantize.head=int8" in here.refusal()
 
@@ -317,12 +273,10 @@ def test_a_config_from_windows_and_an_escaped_dollar_are_read_right(here):
     ("changes", "word"),
     [
         ({"model_type": "gemma"}, "engine=aoti"),
-        ({"quantization_config": {"bits": 4}}, "quantized already"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2, "alpha": 3}}, "alpha"),
+        ({"quantization": {"bits": 4}}, "quantized already"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"intermediate_size": 80}, "No group size fits"),
     ],
 )
 def test_a_model_that_cannot_be_built_is_refused_by_its_field(here, changes, word):
@@ -330,7 +284,13 @@ def test_a_model_that_cannot_be_built_is_refused_by_its_field(here, changes, wor
     assert word in here.refusal()
 
 
-def test_a_job_too_large_for_the_machine_gets_a_warning(here, caplog):
+def test_a_width_that_no_group_divides_is_refused(here):
+    tiny.make_model(here.root / "models/tiny", intermediate_size=80)
+    assert "No group size fits" in here.refusal()
+
+
+def test_a_job_too_large_for_the_machine_gets_a_warning(here, caplog, monkeypatch):
+    monkeypatch.setattr("pipeline.planning.intake.check_tensors", lambda *_: None)
     huge = {"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 4000, "vocab_size": tiny.VOCAB}
     here.write("models/tiny/config.json", json.dumps(here.json("models/tiny/config.json") | huge))
     here.run_configure()
@@ -364,3 +324,44 @@ def test_the_verdict_is_told_of_a_limit_that_an_override_switched_off(here):
 def test_a_16_bit_simulation_is_allowed_its_own_rounding(here):
     here.experiment("engine.dtype=float32", "reference.dtype=bfloat16")
     assert here.json("artifacts/specs/report.json")["thresholds"]["max_engine_kl"] == pytest.approx(0.0101)
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 9)}]\n" for level in range(1, 9)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("model/tiny", "source: ${hydra:runtime.cwd}/models/tiny\n", "${hydra:...}, which is not available"),
+        ("model/tiny", "source: models/tiny\n" + BOMB, "its aliases stand for more than"),
+        ("model/tiny", "source: models/tiny\n" + "#" * (2 << 20), "the limit for such a file is 1 MB"),
+        ("recipe/none", "---\n# @package _global_\nrecipe: none\n", "Remove the `---` line"),
+    ],
+    ids=["resolver", "aliases", "size", "header"],
+)
+def test_a_hydra_habit_that_cannot_work_is_named(here, name, content, words):
+    here.write(f"conf/{name}.yaml", content)
+    assert words in here.refusal()
+
+
+def test_a_value_of_ones_own_can_be_interpolated_and_the_clock_gets_a_warning(here, caplog):
+    here.configure({"vars.seed": 5, "vars.day": "${now:%Y}", "golden.seed": "${vars.seed}"})
+    here.run_configure()
+    assert here.params["golden"]["seed"] == 5
+    assert "${now:...} keeps its value" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["quantize=int4", "+vars.a=b c"], "dvc exp run -S quantize=int4 -S '+vars.a=b c'"),
+        (["-m", "quantize=int4,int8"], "enginesmith sweep quantize=int4,int8"),
+        (["--cfg", "job"], "params.yaml"),
+    ],
+)
+def test_hydras_command_line_gets_one_line_that_says_what_works(capsys, arguments, advice):
+    assert main(arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert advice in line

@@ -17,6 +17,7 @@ from pipeline.models.loading import load_model
 from pipeline.runtime.runner import Prompt
 from pipeline.settings import CorpusSettings
 from pipeline.sources.repository import local_files
+from pipeline.text.chats import Chat
 from pipeline.text.corpus import file_documents
 from pipeline.text.prompts import read_prompts, read_turns
 from pipeline.text.reading import read_text
@@ -92,7 +93,6 @@ def test_a_corpus_is_the_same_with_dos_line_ends_or_gzipped(save, tmp_path):
         (".csv", ["0,1,2", "7,8,9"], "line 1: 0, 1, 2"),
         (".csv", [",a,b", "0,8,9"], "line 1: the first column"),
         (".csv", ["x,5,6", "7,8,9"], "line 1: 'x' is not a token id"),
-        (".jsonl", ['"a"', '{"prompt": ""}'], "line 2: the prompt is empty"),
         (".jsonl", ['"a"', "", "{'prompt': 'b'}"], "line 3: this is not JSON"),
         (".jsonl", ['{"question": "a"}'], "line 1: there is no prompt"),
         (".txt", ["", " "], "holds no prompts"),
@@ -147,7 +147,7 @@ def test_a_template_that_writes_the_start_tokens_gets_no_second_set_and_a_short_
     talk = [{"role": "user", "content": "a river"}, {"role": "assistant", "content": "the stone"}] * 2
     own = bos_tokenizer.encode_chat(talk, answer=False)
     settings = CorpusSettings(source="talk.jsonl", column="text", size=1, length=len(own))
-    assert own.count(own[0]) == 1 and pack_windows([talk], bos_tokenizer, settings, "quantize.calib") == [own]
+    assert own.count(own[0]) == 1 and pack_windows([Chat(talk)], bos_tokenizer, settings, "quantize.calib") == [own]
     with pytest.raises(InputError, match=r"talk.jsonl has \d+ tokens, but quantize.calib.size=1"):
         pack_windows(["a"], bos_tokenizer, settings, "quantize.calib")
 

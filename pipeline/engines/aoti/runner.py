@@ -37,8 +37,8 @@ _REBUILD = "Build it again here with `dvc repro`."
 
 def open_runner(job: OpenJob[Options]) -> Runner:
     _check_machine(job.folder, job.manifest)
-    if job.options.threads != "auto":
-        torch.set_num_threads(job.options.threads)
+    if threads := job.options.thread_limit():
+        torch.set_num_threads(threads)
     return SteppingRunner(AotiStepper(job), job.manifest, len(job.adapters))
 
 

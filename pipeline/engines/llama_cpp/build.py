@@ -13,7 +13,7 @@ from pipeline.engines.jobs import BuildJob
 from pipeline.engines.llama_cpp.adapters import convert_adapters, keep_gains
 from pipeline.engines.llama_cpp.engine import Options
 from pipeline.engines.llama_cpp.folding import RowGains
-from pipeline.engines.llama_cpp.layout import LAYOUTS
+from pipeline.engines.llama_cpp.layout import LAYOUTS, require_head, rounds_yarn_ramp
 from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, quantize, tensor_types, thread_count
 from pipeline.engines.llama_cpp.metadata import rope_divisors, write_metadata
 from pipeline.engines.llama_cpp.names import (
@@ -25,7 +25,6 @@ from pipeline.engines.llama_cpp.names import (
     linear_names,
     norm_name,
 )
-from pipeline.engines.llama_cpp.refusals import require_fit, rounds_yarn_ramp
 from pipeline.engines.llama_cpp.tensors import add_floats, add_linear, writing
 from pipeline.engines.llama_cpp.vocabulary import Vocabulary
 from pipeline.models.pieces import Norm
@@ -38,7 +37,7 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
     path = job.output / MODEL_FILE
     checkpoint = Checkpoint(job.checkpoint)
     decoder = checkpoint.model.described()
-    require_fit(decoder)  # again, since the weights or a merged adapter may have untied the head
+    require_head(decoder)  # again, since the weights or a merged adapter may have untied the head
     if rounds_yarn_ramp(decoder):
         log.warning("llama.cpp rounds the ends of this model's yarn ramp. What that costs is part of engine.kl.")
     gains = RowGains.of(checkpoint)
@@ -49,7 +48,7 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=job.output) as scratch:
             _write_model(Path(scratch, MODEL_FILE), checkpoint, gains, vocabulary, options.float_type)
             with working(f"Quantizing to {options.gguf_type} with llama.cpp"):
-                threads = thread_count(options.threads)
+                threads = thread_count(options.thread_limit())
                 # The kernel of llama.cpp's usual head rounds 256 inputs to one scale, which costs GPT-2 a KL of 0.33.
                 quantize(Path(scratch, MODEL_FILE), path, options.gguf_type, threads, float_head=decoder.head_outliers)
     if job.adapters:

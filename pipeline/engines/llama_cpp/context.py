@@ -35,7 +35,7 @@ class Context:
         # One pool of cells for all sequences: a beam then shares its parent's cells, and nothing is copied.
         params.n_seq_max = self.sequences
         params.kv_unified = True
-        params.n_threads = params.n_threads_batch = thread_count(options.threads)
+        params.n_threads = params.n_threads_batch = thread_count(options.thread_limit())
         params.type_k = params.type_v = _CACHE_TYPES[options.float_type]
         params.flash_attn_type = (
             llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if options.flash else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.engines.base import Capabilities, Engine, OwnFormat, Target
-from pipeline.engines.llama_cpp.layout import LAYOUTS
-from pipeline.engines.llama_cpp.refusals import require_fit, rounds_yarn_ramp
+from pipeline.engines.llama_cpp.layout import LAYOUTS, rounds_yarn_ramp
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements
@@ -65,6 +64,8 @@ class LlamaCpp(Engine[Options]):
     install = "make install EXTRAS=llama-cpp, or pip install gguf llama-cpp-python"
 
     def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
+        from pipeline.engines.llama_cpp.refusals import require_fit
+
         super().check_model(model, limits, capabilities)
         require_fit(model.described())
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from pipeline.errors import UnsupportedError
 from pipeline.models.decoder import Decoder
 from pipeline.models.features import Feature
 from pipeline.models.mixers import Attending
@@ -157,7 +158,7 @@ LAYOUTS = {
     "olmoe": Layout(name="olmoe", optional=_USUAL | {Feature.WIDE_QK_NORM}, always=_RAW, required=("output",)),
     "gpt_oss": Layout(
         name="gpt-oss",
-        optional=_USUAL | {Feature.FREE_HEAD_DIM, Feature.YARN_FRACTIONS},  # the last only nearly; see `refusals.py`
+        optional=_USUAL | {Feature.FREE_HEAD_DIM, Feature.YARN_FRACTIONS},  # the last only nearly; see below
         always=_BIASES | _NORMALIZED | {Feature.SLIDING_WINDOW, Feature.LEARNED_SINKS, Feature.CLAMPED_GATE},
         renamed=_POST_ATTENTION_NORM,
         required=("output",),
@@ -177,3 +178,16 @@ LAYOUTS = {
         renamed={"final_norm": "token_embd_norm"},
     ),
 }
+
+
+def rounds_yarn_ramp(decoder: Decoder) -> bool:
+    """Where a graph reads no tensor of frequencies, llama.cpp derives them, and always rounds the ends of the ramp."""
+    return Feature.YARN_FRACTIONS in decoder.features and not LAYOUTS[decoder.family].rope_tensors
+
+
+def require_head(decoder: Decoder) -> None:
+    if LAYOUTS[decoder.family].name == "gemma2" and not decoder.tied:
+        raise UnsupportedError(
+            f"config.json: in {decoder.family} models, llama.cpp always uses the embedding as the head "
+            "(tie_word_embeddings)."
+        )

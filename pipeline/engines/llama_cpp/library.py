@@ -40,13 +40,9 @@ def failure(action: str, remedy: str = "Check the free memory and disk, or run `
     return ArtifactError(f"llama.cpp could not {action}: {reasons}.", remedy)
 
 
-def thread_count(requested: int | str) -> int:
+def thread_count(limit: int | None) -> int:
     """ggml's threads spin at a barrier after every operation, so two on one core are slower than one."""
-    if isinstance(requested, int):
-        return requested
-    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
-        return int(limit)
-    return min(machine.cores(), psutil.cpu_count(logical=False) or machine.cores())
+    return limit or min(machine.cores(), psutil.cpu_count(logical=False) or machine.cores())
 
 
 def quantize(source: Path, output: Path, gguf_type: str, threads: int, *, float_head: bool) -> None:

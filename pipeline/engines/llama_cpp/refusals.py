@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pipeline.engines.llama_cpp.layout import LAYOUTS
+from pipeline.engines.llama_cpp.layout import LAYOUTS, require_head
 from pipeline.errors import UnsupportedError
 from pipeline.models.decoder import Decoder
 from pipeline.models.features import Feature
@@ -14,13 +14,9 @@ _DEPTHS_WITHOUT_QUERY_RANK = (26, 27)  # llama.cpp takes these for DeepSeek V2 L
 
 
 def require_fit(decoder: Decoder) -> None:
+    require_head(decoder)
     for assumption in _broken_assumptions(decoder):
         raise UnsupportedError(f"config.json: in {decoder.family} models, llama.cpp {assumption}.")
-
-
-def rounds_yarn_ramp(decoder: Decoder) -> bool:
-    """Where a graph reads no tensor of frequencies, llama.cpp derives them, and always rounds the ends of the ramp."""
-    return Feature.YARN_FRACTIONS in decoder.features and not LAYOUTS[decoder.family].rope_tensors
 
 
 def _broken_assumptions(decoder: Decoder) -> Iterator[str]:
@@ -28,8 +24,6 @@ def _broken_assumptions(decoder: Decoder) -> Iterator[str]:
     for feature in Feature:
         if feature in layout.always - decoder.features:
             yield f"always computes {feature.value}"
-    if layout.name == "gemma2" and not decoder.tied:
-        yield "always uses the embedding as the head (tie_word_embeddings)"
     if layout.name == "olmoe" and any(mixer.heads != mixer.kv_heads for mixer in decoder.attentions):
         yield "needs as many key heads as query heads (num_key_value_heads)"
     epsilons = {norm.eps for block in decoder.blocks for norm in block.norms.values()}

@@ -28,7 +28,7 @@ class LlamaStepper(Stepper):
         self.eviction_obstacle = decoder.eviction_obstacle
         if decoder.smallest_window and not self._window:
             self.eviction_obstacle = "llama.cpp has dropped the tokens that a sliding window would reach again"
-        self.threads = thread_count(job.options.threads)
+        self.threads = thread_count(job.options.thread_limit())
         self._model = Model(job.folder / MODEL_FILE)
         self._adapters = {BASE: None} | dict(enumerate(_load_adapters(self._model, job)))
         self._context: Context | None = Context(self._model, job.options, job.manifest.limits, job.manifest.vocab_size)

@@ -108,8 +108,8 @@ class Vocabulary:
             writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
             writer.add_add_space_prefix(tokenizer.backend.encode("a", add_special_tokens=False).tokens[0][0] == "▁")
         self._write_special(writer)
-        if tokenizer.chat_template:
-            writer.add_chat_template(tokenizer.chat_template)
+        if tokenizer.templates:
+            writer.add_chat_template(tokenizer.templates)
 
     def check(self, model: Model) -> Json:
         """Warn of each way in which llama.cpp will not treat text as the original does, and return the findings."""

@@ -28,8 +28,8 @@ class CompiledStepper(Stepper):
         self._adapters = {uid: self._lora_inputs(slots, one) for uid, one in enumerate([Adapter({}), *adapters], BASE)}
         # A thread that is pinned to a core has to wait whenever anything else runs there.
         properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
-        if job.options.threads != "auto":
-            properties["INFERENCE_NUM_THREADS"] = job.options.threads
+        if threads := job.options.thread_limit():
+            properties["INFERENCE_NUM_THREADS"] = threads
         self.compiled = core.compile_model(model, "CPU", properties)
         self.threads = int(self.compiled.get_property("INFERENCE_NUM_THREADS"))
         self._request = self.compiled.create_infer_request()

@@ -103,6 +103,7 @@ def _lay_out(job: BuildJob[Options], output: Path, adapters: list[Adapter], slot
     model = job.info.model.described()
     lay_out(job.checkpoint, output, model)
     job.tokenizer.write(output)
+    write_json(output / "generation_config.json", {"eos_token_id": list(job.info.end_ids)})
     lora = None
     if slots:
         write_adapters(adapters, model, slots, output / "lora")
