@@ -39,6 +39,8 @@ def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
             unused = [] if missing else set_peft_model_state_dict(model, tensors, adapter_name=name).unexpected_keys
         except (ValueError, RuntimeError, TypeError) as error:
             raise InputError(f"Adapter {folder} does not fit the model: {str(error)[:300]}", OTHER_MODEL) from error
+        # A head that is tied to trained rows of the embedding saves them again.
+        unused = [key for key in unused if not (model.config.tie_word_embeddings and ".token_adapter." in key)]
         if missing or unused:
             problem = f"lacks {missing[0]}" if missing else f"has {unused[0]}, which the model has no place for"
             raise InputError(f"Adapter {folder} {problem}.", OTHER_MODEL)
@@ -66,6 +68,8 @@ def merge_adapters(model: Any, folders: Sequence[Path]) -> Any:
         model.config.tie_word_embeddings = tied and torch.equal(head.weight, embedding.weight)
         if model.config.tie_word_embeddings:
             head.weight = embedding.weight
+        else:
+            model.all_tied_weights_keys = {}
     return model
 
 

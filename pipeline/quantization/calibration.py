@@ -71,9 +71,17 @@ def quantize_model(
             unified_export_hf.requantize_resmooth_fused_llm_layers(model)
         if recipe.method.clip:
             _clip(model, forward, recipe)
+        _lift_zero_peaks(model)
     if recipe.scheme != FLOAT:
         _check_coverage(_body_schemes(model, recipe), description, excluded)
     return folds
+
+
+def _lift_zero_peaks(model: Any) -> None:
+    """A layer that was added as an identity holds only zeros, and ModelOpt would divide them by a scale of zero."""
+    for quantizer in (module for module in model.modules() if isinstance(module, mtq.nn.TensorQuantizer)):
+        if quantizer.amax is not None and quantizer.amax.numel() == 1 and not quantizer.amax:
+            quantizer.amax = torch.ones_like(quantizer.amax)
 
 
 def _rounded_modules(description: Model) -> set[str]:

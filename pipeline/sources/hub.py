@@ -5,16 +5,17 @@ import ssl
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 
 from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.files import folder_files, sha256
+from pipeline.files import folder_files, sha256, write_text
 from pipeline.sources.licences import card_license, named_license
 
 _RETRY = "Run it again; files that arrived whole are kept."
@@ -35,6 +36,7 @@ def describe_repository(repo: str, revision: str, kind: str = "model") -> dict[s
             )
             return {"commit": folder.name, "license": card_license(folder), "files": list(folder_files(folder))}
         info = _repository_info(repo, revision, kind)
+    _note_ref(repo, revision, kind, info.sha)
     return {
         "commit": info.sha,
         "license": named_license(info.card_data.to_dict()) if info.card_data else None,
@@ -69,6 +71,14 @@ def _repository_info(repo: str, revision: str, kind: str) -> Any:
             wait = min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else wait
             log.info("The hub answered %d; trying again in %d s.", status, wait)
             time.sleep(wait)
+
+
+def _note_ref(repo: str, revision: str, kind: str, commit: str) -> None:
+    """Files are fetched by commit, so the client would not learn the branch by which an offline run asks for them."""
+    ref = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type=kind), "refs", revision)
+    if revision != commit and not ref.exists():
+        with suppress(OSError):
+            write_text(ref, commit)
 
 
 def _etag(path: Path, url: str) -> str:

@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from pipeline.files import write_json
 from pipeline.specs import TaskReferenceSpec, TaskWork
+from pipeline.tasks.layout import INDEX, ORIGINAL_ANSWERS
 from pipeline.workspace import TASK_REFERENCE, output
 
 
 def run(spec: TaskReferenceSpec) -> None:
     with output(TASK_REFERENCE) as folder:
+        write_json(folder / INDEX, {"count": len(spec.work.suite.sources) if spec.work else 0})
         if spec.work:
             _answer(spec.work, folder)
 
@@ -17,7 +20,6 @@ def _answer(work: TaskWork, folder: Path) -> None:
     from pipeline.stages.original import open_original
     from pipeline.stages.original_text import original_tokenizer
     from pipeline.tasks.answers import write_answers
-    from pipeline.tasks.layout import ORIGINAL_ANSWERS
     from pipeline.tasks.suite import answer_suite, write_suite
 
     write_suite(work.suite, folder)

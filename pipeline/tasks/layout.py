@@ -1,8 +1,9 @@
-"""A folder of tasks, which runs without its project, and what it needs for that. It is empty if there are no tasks."""
+"""A folder of tasks, which runs without its project, and what it needs for that."""
 
 from pipeline import machine
 from pipeline.errors import UnsupportedError
 
+INDEX = "index.json"  # all that it holds if there are no tasks, since DVC warns of an empty folder
 SUITE = "suite.json"  # the settings, and the sources, whose files are copied to sources/<n>/
 ORIGINAL_ANSWERS = "original.json"  # absent if the reference is switched off
 ENGINE_ANSWERS = "engine.json"

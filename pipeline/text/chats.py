@@ -104,7 +104,7 @@ def _messages(where: str, key: str, value: Any) -> list[Message]:
 
 
 def _message(where: str, key: str, turn: dict[str, Any]) -> Message:
-    """All of its keys reach the template, except those that a table has filled with null."""
+    """All of its keys reach the template, except those that a table has filled with null. `content` stays."""
     message = {name: value for name, value in turn.items() if value is not None}
     role = message.pop("from", message.get("role"))
     content = message.pop("value", message.get("content"))

@@ -75,12 +75,16 @@ def _turns(where: str, value: Any) -> list[str]:
     return turns
 
 
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
 def _entry(where: str, value: Any) -> PromptEntry | None:
     if isinstance(value, dict):
         return _record_entry(where, value)
     if isinstance(value, str):
         return PromptEntry(where, text=value)
-    if isinstance(value, list) and all(type(item) is int for item in value):
+    if _is_ids(value):
         return PromptEntry(where, ids=value)
     if isinstance(value, list):
         return _record_entry(where, {"messages": value})
@@ -96,7 +100,7 @@ def _record_entry(where: str, record: dict[str, Any]) -> PromptEntry | None:
         return None
     if key == "turns":
         return PromptEntry(where, text=_turns(where, record)[0])
-    if key not in CHAT_KEYS or (isinstance(record[key], list) and isinstance(record[key][0], int)):
+    if key not in CHAT_KEYS or _is_ids(record[key]):
         return _entry(where, record[key])
     chat = as_chat(where, record, key)
     if chat is None or not (question := chat.unanswered()).messages:

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -15,23 +15,29 @@ from pipeline.text.chats import Message, content_text
 
 _LONGEST_PRODUCT = 1 << 24  # of `text * number`
 _READS_PARTS = re.compile(r"""\[['"](text|type)['"]\]|\.text\b|content['"\]]*\s+is\s+(not\s+)?(string|iterable)""")
-_READS_NULL = re.compile(r"""content['"\]]*\s+is\s+(not\s+)?none""")
-_FORMS: dict[type, re.Pattern[str]] = {str: re.compile(""), list: _READS_PARTS, type(None): _READS_NULL}
+T = TypeVar("T")
 
 
 def render_chat(template: str, today: datetime, messages: Sequence[Message], **variables: Any) -> str:
+    def render(given: list[Message]) -> str:
+        return _compiled(template).render(messages=given, strftime_now=today.strftime, **variables)
+
     try:
-        return _compiled(template).render(messages=fitted(messages, template), strftime_now=today.strftime, **variables)
+        return render_fitted(render, messages, template)
     except Exception as error:  # a template is a program, and can raise anything
         raise InputError(f"The chat template failed: {error}", "Mend it, or set a prompt template.") from error
 
 
-def fitted(messages: Sequence[Message], template: str) -> list[Message]:
-    """Content in parts, or null, stays so for a template that reads it. Any other would print it as Python does."""
-    forms = tuple(form for form, reads in _FORMS.items() if reads.search(template))
-    return [
-        one if isinstance(one.get("content", ""), forms) else one | {"content": content_text(one)} for one in messages
-    ]
+def render_fitted(render: Callable[[list[Message]], T], messages: Sequence[Message], template: str) -> T:
+    """Content in parts is joined for a template that would print it as Python does. Null content is left out, as in
+    transformers, or made an empty text for a template that cannot do without."""
+    given = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    if not _READS_PARTS.search(template):
+        given = [message | {"content": content_text(message)} if "content" in message else message for message in given]
+    try:
+        return render(given)
+    except (jinja2.UndefinedError, TypeError):
+        return render([{"content": ""} | message for message in given])
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -1,6 +1,7 @@
 """The source's tokenizer and chat template as transformers runs them, to hold the engine's own against."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,7 @@ from unittest.mock import patch
 from pipeline.files import read_json
 from pipeline.specs import TokenizerSettings
 from pipeline.text.chats import Message
-from pipeline.text.rendering import fitted
+from pipeline.text.rendering import render_fitted
 from pipeline.text.templates import TEMPLATES, prompt_template, with_variables
 from pipeline.text.tokenizer import TEMPLATE_DATE, Encoder, split_templates
 from pipeline.text.tokenizer_import import (
@@ -65,7 +66,9 @@ class SourceTokenizer:
         options = self._variables | context | {"chat_template": template, "add_generation_prompt": answer}
         # transformers turns a function among the template's variables into text, so its clock is set instead.
         with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TEMPLATE_DATE)):
-            return self.loaded.apply_chat_template(fitted(messages, template), return_dict=False, **options)
+            return render_fitted(
+                partial(self.loaded.apply_chat_template, return_dict=False, **options), messages, template
+            )
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.loaded.decode(list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)

@@ -15,6 +15,7 @@ from pipeline.limits import Limits
 from pipeline.models.adapting import attach_adapters
 from pipeline.models.family import describe
 from pipeline.models.loading import load_model
+from pipeline.models.stored import stored_config
 from pipeline.planning.presets import DEFAULTS, PACKAGED
 from pipeline.quantization.export import CalibrateJob, calibrate
 from pipeline.quantization.standalone import make_checkpoint
@@ -41,7 +42,7 @@ def recipe_for(format="none", **changes):
 def target_for(model, options, recipe, limits=LIMITS, adapters=()):
     settings = yaml.safe_load(DEFAULTS.read_text())
     settings["quantize"]["format"] = recipe.format
-    model_config = read_json(model / "config.json")
+    model_config = stored_config(model)
     return Target(
         config=Config.parse(settings | {"version": 2, "recipe": "none", "engine": options.plain()}),
         options=options,
