@@ -42,7 +42,7 @@ def _evidence(name: str, family: str) -> str:
         return "no"
     if name in _NEVER_RUN:
         return "not run"
-    return "**real weights**" if family in _REAL_WEIGHTS[name] else "tiny"
+    return "**real weights**" if family in _REAL_WEIGHTS.get(name, ()) else "tiny"
 
 
 def _table(corner: str, rows: list[list[str]]) -> str:

@@ -23,6 +23,13 @@ def after_export(statement):
     return "quantization.calibration:export_model", (line, f"layer = model.model.layers[1]; {statement}; {line}")
 
 
+def tokenizer_file_with(**fields):
+    """An edit of `Tokenizer.write` that replaces fields of tokenizer.json."""
+    line = 'write_text(folder / "tokenizer.json", self.backend.to_str())'
+    changed = f"json.loads(self.backend.to_str()) | {fields}"
+    return line, f'import json; write_json(folder / "tokenizer.json", {changed})'
+
+
 # fmt: off
 GENERATION = [
     Defect("padding is attended to", "openvino", "build", f"{ATTENTION}._attention_mask",
@@ -91,14 +98,11 @@ GENERATION = [
 ]
 TEXT = [
     Defect("the tokenizer lowers the case", "openvino", "quantize", f"{TOKENIZER}.write",
-           ("self.backend.to_str()",
-            "json.dumps(json.loads(self.backend.to_str()) | {'normalizer': {'type': 'Lowercase'}})"), "text.ids"),
+           tokenizer_file_with(normalizer={"type": "Lowercase"}), "text.ids"),
     Defect("the special tokens are split", "openvino", "quantize", f"{TOKENIZER}.write",
-           ("self.backend.to_str()",
-            "json.dumps(json.loads(self.backend.to_str()) | {'added_tokens': []})"), "text.ids"),
+           tokenizer_file_with(added_tokens=[]), "text.ids"),
     Defect("the decoder is lost", "openvino", "quantize", f"{TOKENIZER}.write",
-           ("self.backend.to_str()",
-            "json.dumps(json.loads(self.backend.to_str()) | {'decoder': None})"), "text.decoding"),
+           tokenizer_file_with(decoder=None), "text.decoding"),
     Defect("the chat template is changed", "openvino", "quantize", f"{TOKENIZER}.write",
            (": self.templates}", ": self.templates.replace('assistant', 'bot')}"), "text.template"),
     Defect("a chat does not ask for an answer", "openvino", "golden", f"{TOKENIZER}.render",

@@ -104,7 +104,9 @@ class Zoo:
         if missing := declared.missing(options):
             pytest.skip(f"{missing[0].problem} {missing[0].remedy}")
         target = target_for(model, options, recipe, limits, adapters)
-        declared.check_model(target.model, limits, declared.capabilities_with(options))
+        takes = declared.capabilities_with(options)
+        assert options.dtype in ("auto", *takes.dtypes), "configure would refuse this engine.dtype"
+        declared.check_model(target.model, limits, takes)
         declared.check(target)
         checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged)
         key = (checkpoint, options, limits, adapters)

@@ -113,7 +113,8 @@ def test_a_sentencepiece_file_gives_its_own_ids(zoo, tmp_path, blank):
 
 
 CALLING = (
-    "{% if tools is not none %}{{ tools | tojson }}{% endif %}{% for one in documents or [] %}{{ one.text }}{% endfor %}"
+    "{% if tools is not none %}{{ tools | tojson }}{% endif %}"
+    "{% for one in documents or [] %}{{ one.text }}{% endfor %}"
     "{% for m in messages %}<s>{{ m.role }} {{ m.name }}"
     "{% if m.content is string %}{{ m.content }}{% elif m.content is defined %}{{ m.content[1]['text'] }}{% endif %}"
     "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}</s>{% endfor %}"

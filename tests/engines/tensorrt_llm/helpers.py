@@ -17,7 +17,8 @@ WINDOWS = tiny.token_rows([16] * 3, seed=4)
 
 
 def build(zoo, backend, model=None, recipe=None, **more):
-    options = {"backend": backend, "command": standin.command(), "timing_cache": None} | more
+    dtype = "float16" if backend == "pytorch" else "float32"
+    options = {"backend": backend, "command": standin.command(), "timing_cache": None, "dtype": dtype} | more
     return zoo.build("tensorrt_llm", model or zoo.model(), recipe, **options)[0]
 
 
