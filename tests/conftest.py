@@ -33,6 +33,16 @@ def zoo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def float16_zoo(tmp_path_factory):
+    """For an engine that stores no float32. It rounds none of these weights, so it still equals its oracle."""
+    import torch
+
+    from tests.support.zoo import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("float16_zoo"), dtype=torch.float16)
+
+
+@pytest.fixture(scope="session")
 def warm_python():
     """The socket of a `warm_python.py` server."""
     with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short

@@ -156,7 +156,11 @@ class Engine(ABC, Generic[Options]):
 
     def platform(self, options: Options) -> dict[str, str]:
         """All that decides whether two runs of one engine folder give the very same tokens."""
-        return self.hardware(options).plain() | self.toolchain(options)
+        return self.hardware(options).plain() | self.toolchain(options) | self.kernels(options)
+
+    def kernels(self, options: Options) -> dict[str, str]:
+        """Its choices among kernels of one precision, which add in different orders."""
+        return {}
 
     def portable(self, options: Options) -> bool:
         """Whether the files that it builds are the same on all hardware."""

@@ -27,12 +27,12 @@ class ApprovedTarget(Record):
 class Approval(Record):
     format_version: int = FORMAT_VERSION
     target: ApprovedTarget
-    platform: dict[str, str]  # the processor or GPU, and the versions of the engine's libraries
+    platform: dict[str, str]  # the processor or GPU, the versions of the engine's libraries, and its kernels
     settings: dict[str, Any]  # `golden` in the config
 
 
-def describe_build(name: str, manifest: Manifest, hardware: dict[str, str], settings: dict[str, Any]) -> Approval:
-    """`hardware` is where the goldens were generated, which after a `dvc pull` is not this machine."""
+def describe_build(name: str, manifest: Manifest, platform: dict[str, str], settings: dict[str, Any]) -> Approval:
+    """`platform` is where the goldens were generated, which after a `dvc pull` is not this machine."""
     target = ApprovedTarget(
         name=name,
         origin=manifest.origin,
@@ -41,7 +41,7 @@ def describe_build(name: str, manifest: Manifest, hardware: dict[str, str], sett
         adapters=manifest.adapters,
         merged_adapters=manifest.merged_adapters,
     )
-    return Approval(target=target, platform=hardware | manifest.toolchain, settings=settings)
+    return Approval(target=target, platform=platform, settings=settings)
 
 
 def write_approved(golden: Path, approval: Approval, destination: Path) -> None:

@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pipeline.engines.registry import engine, parse_options
 from pipeline.errors import ArtifactError
 from pipeline.experiments.lockfile import LOCK, locked_outputs, read_workspace, unfinished_stage
 from pipeline.experiments.outputs import differing, distrust
@@ -60,7 +61,8 @@ def finished_build() -> Build:
     if spec.threads:
         manifest = replace(manifest, options=manifest.options | {"threads": spec.threads})
     settings = spec.golden.plain() | {"conversation": spec.conversation and spec.conversation.plain()}
-    approval = describe_build(spec.name, manifest, spec.hardware, settings)
+    kernels = engine(manifest.engine).kernels(parse_options(manifest.options))
+    approval = describe_build(spec.name, manifest, spec.hardware | manifest.toolchain | kernels, settings)
     approved_folder = Path(ReportSpec.read("report").approved_folder)
     return Build(manifest, Verdict.read(VERDICT), golden_folder(), approval, approved_folder, hashes)
 

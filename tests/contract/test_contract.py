@@ -29,6 +29,11 @@ def target(request):
     return TARGETS[request.param]
 
 
+@pytest.fixture
+def zoo(zoo, float16_zoo, target):
+    return zoo if "float32" in target.takes.dtypes else float16_zoo
+
+
 def each(values):
     """A case for each engine and each of the values that it declares."""
     return [pytest.param(t, value, id=f"{name}-{value}") for name, t in TARGETS.items() for value in values(t.takes)]
@@ -296,7 +301,8 @@ def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
         with open_engine(folder, lora_dirs) as runner:
             base, adapted = (runner.score(replace(TEXT, adapter=uid)) for uid in (-1, 0))
             np.testing.assert_allclose(base, oracle.score(TEXT), atol=target.logit_tolerance)
-            np.testing.assert_allclose(adapted, oracle.score(replace(TEXT, adapter=0)), atol=target.logit_tolerance)
+            # An adapter enlarges the activations, and with them the error of a GELU that is looked up in a table.
+            np.testing.assert_allclose(adapted, oracle.score(replace(TEXT, adapter=0)), atol=3 * target.logit_tolerance)
             assert kl(base, adapted) > 0.05
             assert beams(runner, mixed, GREEDY) == beams(oracle, mixed, GREEDY)
             logprobs = runner.logprobs(mixed, [[5, 6, 7]] * len(mixed))
@@ -325,7 +331,8 @@ def test_a_merged_adapter_equals_unmerged_peft(zoo, target, family):
     adapter = zoo.adapter(model, target_parameters=experts)
     expected = zoo.original(model, [adapter]).score(replace(TEXT, adapter=0))
     with open_engine(target.build(zoo, model, merged=(adapter,))[0]) as runner:
-        np.testing.assert_allclose(runner.score(TEXT), expected, atol=target.logit_tolerance)
+        rounding = 0 if "float32" in target.takes.dtypes else 0.02  # of the merged weights to 16 bits
+        np.testing.assert_allclose(runner.score(TEXT), expected, atol=target.logit_tolerance + rounding)
 
 
 def test_a_prompt_table_equals_peft_or_is_refused(zoo, target):

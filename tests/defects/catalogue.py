@@ -148,7 +148,7 @@ WEIGHTS = [
     Defect("the rows of q and k are not reordered", "llama_cpp", "build", f"{LLAMA_CPP}.folding:RowGains._row_order",
            ('role not in ("q", "k")', "True"), "engine.kl"),
     Defect("llama.cpp quantizes a file without a layer", "gguf_type", "build", f"{LLAMA_CPP}.tensors:add_linear",
-           ("stored.values, float_type", 'stored.values * (name != "blk.1.ffn_down"), float_type'), "weights.engine"),
+           ("(*rows, -1), float_type", '(*rows, -1) * (name != "blk.1.ffn_down"), float_type'), "weights.engine"),
     Defect("llama.cpp is asked for another type", "gguf_type", "build", f"{LLAMA_CPP}.build:build",
            ("path, options.gguf_type,", 'path, "Q4_1",'), "weights.type"),
 ]

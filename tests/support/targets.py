@@ -82,11 +82,10 @@ TARGETS = {
     "tensorrt_llm.tensorrt": TensorRtLlmUnderTest(
         "tensorrt_llm", {"backend": "tensorrt", "max_prompt_embedding_table_size": 12}
     ),
-    # The pytorch backend has no float32. At 16 bits, two beams that nearly tie may change places.
+    # The pytorch backend has no float32. In its real 16-bit arithmetic, two beams that nearly tie may change places.
     "tensorrt_llm.pytorch": TensorRtLlmUnderTest(
         "tensorrt_llm",
         {"backend": "pytorch", "dtype": "float16"},
-        logit_tolerance=5e-2,
-        **({"weights_kl": 5e-3, "activations_kl": 5e-2} if REAL_TENSORRT_LLM else {}),
+        **({"logit_tolerance": 5e-2, "weights_kl": 5e-3, "activations_kl": 5e-2} if REAL_TENSORRT_LLM else {}),
     ),
 }

@@ -54,8 +54,12 @@ def target_for(model, options, recipe, limits=LIMITS, adapters=()):
 
 
 class Zoo:
-    def __init__(self, root):
-        self.root, self._made, self._count = root, {}, 0
+    def __init__(self, root, **defaults):
+        """`defaults` are for `tiny.make_model`."""
+        self.root = root
+        self._defaults = defaults
+        self._made = {}
+        self._count = 0
 
     def _once(self, kind, key, make):
         key = kind + json.dumps(key, sort_keys=True, default=repr)
@@ -68,6 +72,7 @@ class Zoo:
         return self._made[key]
 
     def model(self, family="llama", **changes):
+        changes = self._defaults | changes
         return self._once("model", (family, changes), lambda folder: tiny.make_model(folder, family, **changes))
 
     def adapter(self, model, **options):

@@ -86,9 +86,8 @@ class OpenVino(Engine[Options]):
         if options.paged_attention is True and (obstacle := options.paging_obstacle(target.model)):
             raise ConfigError(f"engine.paged_attention is true, but {obstacle}.", "Set it to auto.")
 
-    def platform(self, options: Options) -> dict[str, str]:
-        """The two attention kernels add in different orders."""
-        return super().platform(options) | ({"attention": "paged"} if options.paged_attention else {})
+    def kernels(self, options: Options) -> dict[str, str]:
+        return {"attention": "paged"} if options.paged_attention else {}
 
     def other_ways(self, options: Options, model: Model) -> dict[str, Options]:
         return {"stateful": replace(options, paged_attention=False)} if options.pages(model) else {}

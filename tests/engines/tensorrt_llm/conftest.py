@@ -23,3 +23,9 @@ def calls(tmp_path, machine):
     """The arguments of every call of one name that reached the stand-in."""
     machine(record=tmp_path / "calls")
     return lambda step: [c for c in map(json.loads, (tmp_path / "calls").read_text().splitlines()) if c["step"] == step]
+
+
+@pytest.fixture(scope="session")
+def zoo(float16_zoo):
+    """The pytorch backend has no float32."""
+    return float16_zoo
