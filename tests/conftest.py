@@ -1,3 +1,4 @@
+import compileall
 import os
 import subprocess
 import sys
@@ -15,6 +16,11 @@ from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Projects copy the package with its bytecode. Under PYTHONDONTWRITEBYTECODE each stage would compile it again."""
+    compileall.compile_dir(Path(__file__).parents[1] / "pipeline", quiet=1)
 
 
 @pytest.fixture(autouse=True)
