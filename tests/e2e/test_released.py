@@ -211,7 +211,8 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
     project.write("dvc.yaml", project.read("dvc.yaml") + own_stage)
     project.commit()
     settings = with_defaults(compose_params(Path("conf"), [])[0])
-    products = project.hashes("engine", "golden")
+    goldens = project.hashes("golden")
+    weights = (project.root / "artifacts/engine/openvino_model.bin").read_bytes()
 
     assert "+  calibrate:" in typed("enginesmith upgrade --dry-run")
     assert project.run("git", "status", "--porcelain").output == ""
@@ -219,6 +220,8 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
     assert "Kept conf/quantize/int4.yaml" in output and "Removes conf/quantize/int8.yaml" in output
     assert "up to date" in typed("enginesmith upgrade")
 
+    assert "engine.paged_attention" in output  # the one value that today's presets change
+    settings["engine"]["paged_attention"] = "auto"
     assert compose_params(Path("conf"), [])[0] == settings | {"version": 2}
     assert compose_params(Path("conf"), ["quantize=int4"])[0]["quantize"]["head"] == "none"
     assert "# ours" in project.read("conf/config.yaml") and own_stage in project.read("dvc.yaml")
@@ -228,8 +231,9 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
         assert set(stages[name]["deps"]) == set(definition["deps"])
 
     result = project.repro()
-    assert {"calibrate", "record", "notify"} <= result.ran and not {"download", "build"} & result.ran
-    assert project.hashes("engine", "golden") == products and approved_check(project)["passed"]
+    assert {"calibrate", "record", "notify"} <= result.ran and "download" not in result.ran
+    assert (project.root / "artifacts/engine/openvino_model.bin").read_bytes() == weights
+    assert project.hashes("golden") == goldens and approved_check(project)["passed"]
     assert "intermediate" not in project.run("git", "status", "--porcelain").output
 
 

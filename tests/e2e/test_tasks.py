@@ -45,7 +45,8 @@ def test_a_coarse_build_fails_naming_what_it_lost_and_shares_the_originals_answe
     export = tmp_path / "export"
     project.enginesmith("export", str(export))
 
-    coarse = project.dvc("exp", "run", "--name", "coarse", "-S", "quantize=int4")
+    # A random model's best tokens all but tie, so sound rounding changes many of them.
+    coarse = project.dvc("exp", "run", "--name", "coarse", "-S", "quantize=int4", "-S", "gate.min_total_top1=null")
     assert "tasks" in coarse.ran and "task_reference" not in coarse.ran
     verdict, score = project.json("artifacts/metrics/verdict.json"), project.json(SCORES)["facts"]
     (failure,) = (check for check in verdict["checks"] if not check["passed"])

@@ -75,7 +75,8 @@ def home_trained(*splitters, **options):
     ],
 )
 def test_the_families_tokenizers_give_the_original_ids(zoo, family, kind, pre, differences):
-    folder = TARGET.build(zoo, zoo.model(family))[0]
+    model = zoo.with_familys_tokenizer(family) if family == "qwen2" else zoo.model(family)
+    folder = TARGET.build(zoo, model)[0]
     assert findings(folder) == {"model": kind, "pre": pre, "differs_on": differences}
     assert_same_ids(folder)
     fields = gguf.GGUFReader(folder / "model.gguf").fields

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
 from pipeline.engines import registry
 from pipeline.engines.base import Target
@@ -74,6 +75,15 @@ class Zoo:
     def model(self, family="llama", **changes):
         changes = self._defaults | changes
         return self._once("model", (family, changes), lambda folder: tiny.make_model(folder, family, **changes))
+
+    def with_familys_tokenizer(self, family):
+        """A model whose tokenizer.json has the rules of the family's class in transformers, as published ones do."""
+
+        def make(folder):
+            tiny.make_model(folder, family, **self._defaults)
+            AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+        return self._once("model", family, make)
 
     def adapter(self, model, **options):
         return self._once("adapter", (model, options), lambda folder: tiny.make_adapter(folder, model, **options))

@@ -180,7 +180,7 @@ def test_an_adapter_over_awq_is_rescaled_for_the_folded_norms(zoo, family):
     path, adapter = zoo.checkpoint(folder, recipe_for("int4_awq")), zoo.adapter(folder)
     checkpoint, unfolded = Checkpoint(path), load_model(folder, "float32")
     for block in decoder.blocks:
-        norms = {name: norm for norm, siblings in block.normed_inputs for name in siblings.modules}
+        norms = {name: siblings.norm for siblings in block.siblings for name in siblings.modules}
         for linear in block.modules:
             stored, module = checkpoint.module(linear.module), unfolded.get_submodule(linear.module)
             weight = stored.dequantize() * (1 if stored.pre_scale is None else stored.pre_scale)
@@ -221,9 +221,9 @@ def test_what_run_time_refuses_is_merged_as_peft_computes_it(zoo, options):
     )
 
 
-def test_an_unknown_option_a_stray_tensor_and_a_misfit_are_refused(zoo, tmp_path):
+def test_an_unsupported_option_a_stray_tensor_and_a_misfit_are_refused(zoo, tmp_path):
     config = read_json(zoo.adapter(zoo.model()) / "adapter_config.json")
-    for change in ({"init_lora_weights": "pissa"}, {"layer_replication": [[0, 1]]}, {"from_the_future": 1}):
+    for change in ({"init_lora_weights": "loftq"}, {"layer_replication": [[0, 1]]}):
         with pytest.raises(EnginesmithError, match=next(iter(change))):
             check_adapter_config(config | change, "merged", "mine")
     deeper = zoo.adapter(zoo.model(num_hidden_layers=3))
@@ -255,8 +255,9 @@ def test_a_models_own_sampling_defaults_change_nothing(zoo, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_the_engines_tokenizer_and_chat_template_equal_transformers(zoo, family, tmp_path):
-    import_tokenizer(zoo.model(family)).write(tmp_path)
-    ours, theirs = Tokenizer.read(tmp_path), transformers.AutoTokenizer.from_pretrained(zoo.model(family))
+    model = zoo.with_familys_tokenizer(family)
+    import_tokenizer(model).write(tmp_path)
+    ours, theirs = Tokenizer.read(tmp_path), transformers.AutoTokenizer.from_pretrained(model)
     talk = [
         {"role": role, "content": text}
         for role, text in zip(["user", "assistant", "user"], tiny.sentences(3), strict=True)

@@ -117,7 +117,7 @@ CHATGLM1 = BARE | {"model_type": "chatglm", "position_encoding_2d": True}
     [
         (BARE | {"model_type": "gemma"}, [], "gemma", {"aoti"}),
         (BARE | {"model_type": "glm4_moe", "n_routed_experts": 8}, ["engine=aoti"], "n_routed_experts=8", set()),
-        (BARE | {"model_type": "lfm2_moe", "layer_types": ["conv"]}, [], "'conv'", set()),
+        (BARE | {"model_type": "lfm2_moe", "layer_types": ["conv"] * 5}, [], "'conv'", set()),
         (
             BARE | {"model_type": "olmoe", "norm_topk_prob": True},
             ["engine=llama_cpp"],

@@ -63,7 +63,8 @@ def _delta_rule(
 
     It is a loop over the tokens, in the one form that the plugin replaces with its own kernel.
     """
-    sequences = [ops.divide(swap_axes(q), floats(mixer.key_dim**0.5)), swap_axes(k), swap_axes(v)]
+    key_dim = ops.convert(ops.gather(ops.shape_of(q), ints(3), ints(0)), F32)  # a constant would not be recognized
+    sequences = [ops.divide(swap_axes(q), ops.power(key_dim, floats(0.5))), swap_axes(k), swap_axes(v)]
     sequences += [swap_axes(log_decay, rank=3), swap_axes(beta, rank=3)]
     blank = ops.broadcast(floats(0), ops.shape_of(sequences[2]))
     body = _one_token(mixer)
