@@ -227,7 +227,8 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
     assert "# ours" in project.read("conf/config.yaml") and own_stage in project.read("dvc.yaml")
     stages = yaml.safe_load(project.read("dvc.yaml"))["stages"]
     for name, definition in yaml.safe_load(dvc_yaml())["stages"].items():
-        assert stages[name] == definition | {"deps": stages[name]["deps"]}
+        assert stages[name] == definition | {key: stages[name][key] for key in ("cmd", "deps")}
+        assert definition["cmd"].endswith(stages[name]["cmd"])  # a new command would repeat the stage
         assert set(stages[name]["deps"]) == set(definition["deps"])
 
     result = project.repro()

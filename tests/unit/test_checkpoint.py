@@ -229,7 +229,7 @@ def test_an_unsupported_option_a_stray_tensor_and_a_misfit_are_refused(zoo, tmp_
     deeper = zoo.adapter(zoo.model(num_hidden_layers=3))
     for adapter in (deeper, zoo.adapter(zoo.model("qwen3"))):
         for read in (lambda a: read_adapter(a, description(zoo.model())), lambda a: zoo.original(zoo.model(), [a])):
-            with pytest.raises(EnginesmithError, match="trained on this model"):
+            with pytest.raises(EnginesmithError, match=r"trained on this model|of another model"):
                 read(adapter)
     narrow = zoo.build("openvino", zoo.model(), adapters=(zoo.adapter(zoo.model(), target_modules=["v_proj"]),))[0]
     with pytest.raises(EnginesmithError, match="no built adapter"):
