@@ -24,6 +24,7 @@ class Cost(NamedTuple):
 def timed(command: list[Any], cwd: Path, **variables: str) -> Cost:
     quiet_libraries()
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | variables
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or else each stage would compile the package again
     with (cwd / "last.log").open("w") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
