@@ -12,6 +12,7 @@ from pipeline.text.reading import check_size, numbered_lines, read_text
 
 LIMIT_MB = 256
 _ID = re.compile(r"-?\d{1,10}(\.0)?", re.ASCII)
+_FORMS = "Write one prompt a row: as ids between commas, or as text under a first line with the heading `prompt`."
 _INDEX_HEADINGS = ("", "id", "index", "row", "#")
 
 
@@ -52,7 +53,7 @@ def read_token_rows(path: Path, fill: int | None = None) -> list[tuple[str, list
         if not ids:
             raise InputError(f"{where}: the prompt is empty, or nothing but fill.", "Remove the row.")
     if not rows:
-        raise InputError(f"{path} holds no token rows.", "Write one prompt a row, as ids separated by commas.")
+        raise InputError(f"{path} holds no token rows.", _FORMS)
     return rows
 
 
@@ -83,11 +84,11 @@ def _csv_rows(path: Path) -> list[tuple[str, list[int]]]:
         try:
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
         except csv.Error as error:
-            raise InputError(f"{where}: {error}.", "Write one prompt a row, as ids separated by commas.") from error
+            raise InputError(f"{where}: {error}.", _FORMS) from error
         while not cells[-1]:
             cells.pop()
         if not rows and len(cells) > 1 and cells[0].lower() in _INDEX_HEADINGS:
-            raise InputError(f"{where}: the first column is empty or an index, not token ids.", "Remove that column.")
+            raise InputError(f"{where}: the first column is empty or an index, not token ids.", f"Remove that column. {_FORMS}")
         if not rows and not _has_ids(line):
             continue  # a title or a header
         if number == lines[0][0] and len(cells) > 2 and cells == [str(column) for column in range(len(cells))]:

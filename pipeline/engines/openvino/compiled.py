@@ -32,11 +32,14 @@ class CompiledStepper(Stepper):
             properties["INFERENCE_NUM_THREADS"] = threads
         self.compiled = core.compile_model(model, "CPU", properties)
         self.threads = int(self.compiled.get_property("INFERENCE_NUM_THREADS"))
-        self._request = self.compiled.create_infer_request()
-        self._adapter: int | None = None
+        self._new_request()
 
     def close(self) -> None:
         self._request = self.compiled = None
+
+    def _new_request(self) -> None:
+        self._request = self.compiled.create_infer_request()
+        self._adapter: int | None = None
 
     @abstractmethod
     def _rewrite(self, model: Any) -> None:

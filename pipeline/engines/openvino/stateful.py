@@ -18,6 +18,8 @@ class StatefulStepper(CompiledStepper):
         self.start(1)
 
     def start(self, rows: int, adapter: int = BASE, table: np.ndarray | None = None) -> None:
+        if rows > 1:
+            self._new_request()  # OpenVINO 2026.4 corrupts the scales of an 8-bit cache that is reset to more rows
         self._request.reset_state()
         self._mask = np.zeros((rows, 0), np.int64)
         self._parents = np.arange(rows, dtype=np.int32)
