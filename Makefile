@@ -1,6 +1,6 @@
 # EXTRAS adds optional parts: any of datasets, llama-cpp, s3, sweep and tasks, separated by commas, or all.
 EXTRAS ?=
-PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13,$(shell $(name) -c '' 2>/dev/null && echo $(name))) python3)
+PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3.14,$(shell $(name) -c '' 2>/dev/null && echo $(name))) python3)
 PYTEST_ARGS ?= -n 2 --dist loadgroup
 
 comma := ,
