@@ -88,7 +88,9 @@ def _csv_rows(path: Path) -> list[tuple[str, list[int]]]:
         while not cells[-1]:
             cells.pop()
         if not rows and len(cells) > 1 and cells[0].lower() in _INDEX_HEADINGS:
-            raise InputError(f"{where}: the first column is empty or an index, not token ids.", f"Remove that column. {_FORMS}")
+            raise InputError(
+                f"{where}: the first column is empty or an index, not token ids.", f"Remove that column. {_FORMS}"
+            )
         if not rows and not _has_ids(line):
             continue  # a title or a header
         if number == lines[0][0] and len(cells) > 2 and cells == [str(column) for column in range(len(cells))]:

@@ -17,6 +17,8 @@ from pipeline.runtime.stepping import Stepper
 
 
 class CompiledStepper(Stepper):
+    _request: Any
+
     def __init__(self, job: OpenJob[Options]) -> None:
         self._decoder = job.manifest.model.described()
         self.eviction_obstacle = self._decoder.eviction_obstacle
