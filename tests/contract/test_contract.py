@@ -296,13 +296,14 @@ def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
         return
     folder = target.build(zoo, model, adapters=(built,))[0]
     mixed = [replace(prompt, adapter=uid) for prompt, uid in zip(PROMPTS, (0, -1, 0, -1), strict=True)]
+    # That pair measures 0.01, probably since ggml looks GELU up in a table and an adapter enlarges its inputs.
+    adapted_tolerance = 0.015 if (target.engine, family) == ("llama_cpp", "gemma4_text") else target.logit_tolerance
     for adapter, lora_dirs in ((built, ()), (other, (other,))):
         oracle = zoo.original(model, [adapter])
         with open_engine(folder, lora_dirs) as runner:
             base, adapted = (runner.score(replace(TEXT, adapter=uid)) for uid in (-1, 0))
             np.testing.assert_allclose(base, oracle.score(TEXT), atol=target.logit_tolerance)
-            # An adapter enlarges the activations, and with them the error of a GELU that is looked up in a table.
-            np.testing.assert_allclose(adapted, oracle.score(replace(TEXT, adapter=0)), atol=3 * target.logit_tolerance)
+            np.testing.assert_allclose(adapted, oracle.score(replace(TEXT, adapter=0)), atol=adapted_tolerance)
             assert kl(base, adapted) > 0.05
             assert beams(runner, mixed, GREEDY) == beams(oracle, mixed, GREEDY)
             logprobs = runner.logprobs(mixed, [[5, 6, 7]] * len(mixed))

@@ -56,7 +56,7 @@ def test_each_check_tells_right_from_wrong(tmp_path, check, right, wrong):
     [
         ({"prompt": "a", "contain": "b"}, "did you mean contains"),
         ({"prompt": "a"}, "none of `contains`"),
-        ({"contains": "b"}, "none of .*`prompt`"),
+        ({"contains": "b"}, "none of `messages`, `conversations`, `conversation`, `instruction`, `prompt`"),
         (GOOD | {"equals": "b"}, "both `contains` and `equals`"),
         (GOOD | {"gold": 0}, "go together"),
         (GOOD | {"contains": ""}, "is empty"),
