@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pipeline.errors import ArtifactError
 from pipeline.files import folder_files, read_json, sha256, write_json
@@ -38,6 +40,9 @@ class Manifest(Record):
     details: dict[str, Any]  # the engine's own facts: tensor types, precision, what it emulates
     files: dict[str, str]  # name: SHA-256
     notes: tuple[str, ...] = ()  # see `StoredWeights`
+
+    def with_options(self, changes: Mapping[str, Any]) -> Self:
+        return replace(self, options=self.options | dict(changes))
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, self.plain() | {"checksum": _checksum(self.plain())})

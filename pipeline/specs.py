@@ -170,7 +170,7 @@ class BuildSpec(Spec):
 class RunningSpec(Spec):
     """Of a stage that opens the engine."""
 
-    threads: int | None = None  # None: as its manifest says
+    run_time: dict[str, Any] = field(default_factory=dict)  # the options in which it differs from its manifest
 
 
 class GoldenSpec(RunningSpec):

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from pipeline.console import log
-from pipeline.engines.opening import open_engine
+from pipeline.engines.opening import open_engine, running_manifest
 from pipeline.engines.registry import engine, parse_options
 from pipeline.goldens.approval import read_approval
 from pipeline.goldens.expectations import read_expectations
 from pipeline.goldens.replay import TOLERANCE, Replay, replay
-from pipeline.manifest import read_manifest
 from pipeline.text.tokenizer import Tokenizer
 
 
@@ -20,13 +19,12 @@ def verify_engine(
     tolerance: float = TOLERANCE,
     fill: int | None = None,
     max_new_tokens: int | None = None,
-    threads: int | None = None,
 ) -> Replay:
     """Demands equal tokens if the goldens were made on this platform, or if `exact`."""
-    manifest = read_manifest(folder)
+    manifest = running_manifest(folder)
     approval = read_approval(goldens)
     expectations = read_expectations(goldens, manifest.end_ids, fill=fill, max_new_tokens=max_new_tokens)
-    with open_engine(folder, threads=threads) as runner:
+    with open_engine(folder) as runner:
         here = engine(manifest.engine).platform(parse_options(manifest.options))
         if approval and approval.platform != here:
             there = approval.platform

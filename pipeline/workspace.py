@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pipeline.files import read_json, staged
 
@@ -45,10 +46,11 @@ MEMO = Path(".dvc/tmp/enginesmith")
 OUTPUT_MEMO = MEMO / "outputs"
 
 
-def configured_threads(engine: Path) -> int | None:
-    """`engine.threads`, for the project's own engine. No build depends on it, so its manifest does not have it."""
-    spec = SPECS / "golden.json"
-    return read_json(spec).get("threads") if spec.exists() and engine.resolve() == ENGINE.resolve() else None
+def configured_run_time(engine: Path) -> dict[str, Any]:
+    """The run-time options of a project's own engine. No build depends on them, so its manifest lacks them."""
+    engine = engine.resolve()
+    spec = engine.parent / SPECS.name / "golden.json"
+    return read_json(spec).get("run_time", {}) if engine.name == ENGINE.name and spec.exists() else {}
 
 
 def adapter_folders(mode: str) -> list[Path]:

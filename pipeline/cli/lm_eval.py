@@ -12,7 +12,7 @@ from pipeline.runtime.runner import BASE, Prompt
 from pipeline.tasks.candidate import Candidate
 from pipeline.tasks.layout import require_harness
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.workspace import ENGINE, configured_threads
+from pipeline.workspace import ENGINE
 
 # The harness gives these to every model. An engine's are fixed when it is built.
 _FIXED = {"batch_size", "max_batch_size", "device"}
@@ -48,7 +48,7 @@ def _candidate(
     if unknown := others.keys() - _FIXED:
         raise InputError(f"--model_args has {min(unknown)}.", "It takes engine_dir, adapter and threads.")
     folder = Path(str(engine_dir))
-    runner = opened.enter_context(open_engine(folder, threads=threads or configured_threads(folder)))
+    runner = opened.enter_context(open_engine(folder, threads=threads))
     if adapter is None:
         adapter = 0 if runner.adapters else BASE
     runner.check_prompt(Prompt([0], adapter), "--model_args")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.workspace import ENGINE, configured_threads
+from pipeline.workspace import ENGINE
 
 if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner, Sampling
@@ -126,9 +126,7 @@ def _load_engine(arguments: argparse.Namespace) -> Loaded:
     else:
         tokenizer = Tokenizer.read(folder)
     tokenizer = tokenizer.with_template(arguments.prompt_template)
-    runner = open_engine(
-        folder, arguments.lora_dir, verify=False, threads=arguments.threads or configured_threads(folder)
-    )
+    runner = open_engine(folder, arguments.lora_dir, verify=False, threads=arguments.threads)
     return Loaded(runner, tokenizer, manifest.model.hidden, manifest.model.recurrent)
 
 

@@ -27,7 +27,7 @@ from pipeline.tasks.pairing import Pairs, pair_up
 from pipeline.tasks.suite import answer_suite
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.verifying import verify_engine
-from pipeline.workspace import ENGINE, SPECS, configured_threads
+from pipeline.workspace import ENGINE, SPECS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
         tolerance=arguments.tolerance,
         fill=arguments.pad_id,
         max_new_tokens=arguments.max_new_tokens,
-        threads=configured_threads(folder),
     )
     tokenizer = Tokenizer.read(folder)
     print(rule(replay))

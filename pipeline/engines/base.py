@@ -166,8 +166,8 @@ class Engine(ABC, Generic[Options]):
         """Whether the files that it builds are the same on all hardware."""
         return self.device(options) == "cpu"
 
-    def other_ways(self, options: Options, model: Model) -> dict[str, Options]:
-        """By name, options that run parts of its files which `options` pass by. The gate tries those too."""
+    def other_ways(self, options: Options, model: Model) -> dict[str, dict[str, Any]]:
+        """By name, run-time options that run parts of its files which `options` pass by. The gate tries them too."""
         return {}
 
     def own_format(self, options: Mapping[str, Any]) -> OwnFormat | None:

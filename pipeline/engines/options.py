@@ -1,6 +1,7 @@
 """The settings under `engine` that every engine has."""
 
-from typing import Annotated, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from annotated_types import Ge
 
@@ -11,13 +12,25 @@ from pipeline.records import Auto, Count, Dtype, Record
 class EngineOptions(Record):
     """Each engine subclasses this with its own keys. Manifests store them, so a new key needs a default here."""
 
+    # The options that only the runner reads, and the value with which every build is made. None of them may change
+    # the precision: a copy of the project's engine folder does not know them.
+    RUN_TIME: ClassVar[dict[str, Any]] = {"threads": "auto"}
+
     name: str
     max_batch_size: Count
     max_input_len: Count | Auto
     max_seq_len: Annotated[int, Ge(2)] | Auto
     max_beam_width: Count
     dtype: Dtype | Auto
-    threads: Count | Auto = "auto"  # only the runner reads it, so a build is always made with `auto`
+    threads: Count | Auto = "auto"
+
+    def for_build(self) -> Self:
+        return replace(self, **self.RUN_TIME)
+
+    def run_time(self) -> dict[str, Any]:
+        """Those in which it differs from its build."""
+        built = self.for_build().plain()
+        return {key: value for key, value in self.plain().items() if value != built[key]}
 
     @property
     def strict(self) -> bool:

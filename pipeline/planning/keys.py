@@ -55,7 +55,7 @@ class Keys:
         self._config = config = target.config
         self._options = target.options
         self._engine = engine(target.options.name)
-        self._threads = None if target.options.threads == "auto" else target.options.threads
+        self._run_time = target.options.run_time()
         repositories = tuple(adapter.repository for adapter in adapters)
         self._merged = repositories if config.lora.mode == "merged" else ()
         self._runtime = repositories if config.lora.mode == "runtime" else ()
@@ -146,7 +146,7 @@ class Keys:
             key["hardware"] = {}
         return specs.BuildSpec(
             **key,
-            engine=replace(self._options, threads="auto").plain(),
+            engine=self._options.for_build().plain(),
             limits=self._target.limits,
             adapter_tokenizer=self._tokenizer if self._adapter_tokenizer else None,
         )
@@ -162,7 +162,7 @@ class Keys:
             digest = self._pins.data(conversation.source)
         return specs.GoldenSpec(
             **self._key("golden", ("tokenizers", "numpy"), calls=("open",)),
-            threads=self._threads,
+            run_time=self._run_time,
             name=self._name,
             golden=self._config.golden.arrays(),
             prompts_sha256=self._prompts_sha256,
@@ -182,7 +182,7 @@ class Keys:
         )
         return specs.EvaluateSpec(
             **key,
-            threads=self._threads,
+            run_time=self._run_time,
             model=repository.commit or repository.files,
             original=self._reference,
             tokenizer=self._tokenizer,
@@ -209,7 +209,7 @@ class Keys:
         if not self._suite:
             return specs.TasksSpec(any_tasks=False)
         key = self._key("tasks", ("tokenizers", "numpy", *task_libraries(self._suite)), calls=("open",))
-        return specs.TasksSpec(**key, threads=self._threads, any_tasks=True)
+        return specs.TasksSpec(**key, run_time=self._run_time, any_tasks=True)
 
     def benchmark(self) -> specs.BenchmarkSpec:
         settings = replace(self._config.benchmark, baseline=self._config.benchmark.baseline and bool(self._reference))
@@ -220,7 +220,7 @@ class Keys:
         key["hardware"] |= {name: os.environ[name] for name in _SPEED_VARIABLES if name in os.environ}
         return specs.BenchmarkSpec(
             **key,
-            threads=self._threads,
+            run_time=self._run_time,
             benchmark=settings,
             baseline=baseline if settings.baseline else None,
             machine=f"{self._engine.hardware(self._options).name}, {machine.cores()} cores",
@@ -238,7 +238,7 @@ class Keys:
         warnings = [] if approved else list(stray_goldens(folder, *build))
         return specs.ReportSpec(
             **key,
-            threads=self._threads,
+            run_time=self._run_time,
             name=self._name,
             thresholds=resolve_thresholds(self._target),
             approved_folder=folder,

@@ -15,7 +15,7 @@ from pipeline.workspace import ENGINE, MODEL, SPEED
 
 def run(spec: BenchmarkSpec) -> None:
     settings = spec.benchmark
-    with working("Timing the engine"), open_engine(ENGINE, threads=spec.threads) as runner:
+    with working("Timing the engine"), open_engine(ENGINE, run_time=spec.run_time) as runner:
         engine = Timer(runner, settings)
         if spec.baseline:
             # Until transformers is loaded, the peak memory of this process is the engine's own.

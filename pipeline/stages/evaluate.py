@@ -10,7 +10,7 @@ from pipeline import workspace
 from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import working
-from pipeline.engines.opening import open_engine
+from pipeline.engines.opening import open_engine, running_manifest
 from pipeline.engines.registry import engine, parse_options
 from pipeline.evaluation import text
 from pipeline.evaluation.findings import Result
@@ -19,7 +19,7 @@ from pipeline.files import write_json
 from pipeline.formats import UNIFIED
 from pipeline.goldens.arrays import Batch, read_batches
 from pipeline.goldens.conversation import read_conversation
-from pipeline.manifest import Manifest, read_manifest
+from pipeline.manifest import Manifest
 from pipeline.models.adapting import merge_adapters
 from pipeline.models.loading import load_model
 from pipeline.results import NotRun
@@ -32,14 +32,14 @@ _SCRATCH = WORK / "simulation"
 
 
 def run(spec: EvaluateSpec) -> None:
-    manifest = read_manifest(ENGINE)
+    manifest = running_manifest(ENGINE, spec.run_time)
     tokenizer = Tokenizer.read(ENGINE)
     golden = workspace.golden_folder()
     batches = read_batches(golden)
     fidelity = _fidelity(spec.original, spec.far_length, manifest) if spec.original else None
-    open_runner = partial(open_engine, ENGINE, threads=spec.threads)
+    open_runner = partial(open_engine, ENGINE, run_time=spec.run_time)
     ways = engine(manifest.engine).other_ways(parse_options(manifest.options), manifest.model)
-    others = {name: partial(open_runner, options=options, verify=False) for name, options in ways.items()}
+    others = {name: partial(open_runner, run_time=spec.run_time | way, verify=False) for name, way in ways.items()}
     try:
         measured = measure_quality(open_runner, tokenizer, batches, fidelity, others)
     finally:

@@ -1,7 +1,7 @@
 """The workspace's finished build, for the commands that approve, verify or ship it."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.engines.registry import engine, parse_options
@@ -57,9 +57,7 @@ def finished_build() -> Build:
     if absent := [folder for folder in needed.values() if not folder.is_dir()]:
         raise ArtifactError(f"{absent[0]} is missing.", f"Run `dvc pull {' '.join(needed)}`, or `dvc repro`.")
     spec = GoldenSpec.read("golden")
-    manifest = read_manifest(ENGINE)
-    if spec.threads:
-        manifest = replace(manifest, options=manifest.options | {"threads": spec.threads})
+    manifest = read_manifest(ENGINE).with_options(spec.run_time)
     settings = spec.golden.plain() | {"conversation": spec.conversation and spec.conversation.plain()}
     kernels = engine(manifest.engine).kernels(parse_options(manifest.options))
     approval = describe_build(spec.name, manifest, spec.hardware | manifest.toolchain | kernels, settings)

@@ -14,7 +14,7 @@ def run(spec: GoldenSpec) -> None:
     with (
         working("Generating the goldens"),
         output(GOLDEN) as folder,
-        open_engine(ENGINE, threads=spec.threads) as runner,
+        open_engine(ENGINE, run_time=spec.run_time) as runner,
     ):
         tokenizer = Tokenizer.read(ENGINE)
         prompts = read_prompts(spec.golden.prompts, runner.end_ids[0])

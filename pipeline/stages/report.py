@@ -21,11 +21,11 @@ PAGE = "index.html"
 
 
 def run(spec: ReportSpec) -> None:
-    manifest = read_manifest(ENGINE)
+    manifest = read_manifest(ENGINE).with_options(spec.run_time)
     quality = Quality.read(QUALITY)
     speed = Speed.read(SPEED)
     golden = workspace.golden_folder()
-    approved, check = _replay_approved(spec.approved_folder, spec.threads) if spec.approved_files else (None, None)
+    approved, check = _replay_approved(spec.approved_folder) if spec.approved_files else (None, None)
     tasks = read_pairs(TASKS)
     report = Report(
         name=spec.name,
@@ -48,11 +48,11 @@ def run(spec: ReportSpec) -> None:
     report.verdict.write(VERDICT)
 
 
-def _replay_approved(folder: str, threads: int | None) -> tuple[Replay | None, Check]:
+def _replay_approved(folder: str) -> tuple[Replay | None, Check]:
     """Goldens that cannot be replayed fail the verdict and not the stage, so that new ones can be approved."""
     try:
         with working(f"Replaying {folder}"):
-            replay = verify_engine(ENGINE, locate(folder), threads=threads)
+            replay = verify_engine(ENGINE, locate(folder))
     except EnginesmithError as error:
         problem = error.problem.replace(str(locate(folder)), folder)
         reason = f"{folder} cannot be replayed: {problem} `enginesmith approve` replaces it"

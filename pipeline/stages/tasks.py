@@ -1,6 +1,7 @@
 """The engine's answers to the tasks, beside the original's."""
 
 from pathlib import Path
+from typing import Any
 
 from pipeline.files import link_files, write_json
 from pipeline.specs import TasksSpec
@@ -14,16 +15,16 @@ def run(spec: TasksSpec) -> None:
     with output(TASKS) as folder:
         link_files(TASK_REFERENCE, folder)
         if spec.any_tasks:
-            _answer(folder, spec.threads)
+            _answer(folder, spec.run_time)
         scores = {name: pairs.score.plain() for name, pairs in read_pairs(folder).items()}
     write_json(TASK_SCORES, scores)
 
 
-def _answer(folder: Path, threads: int | None) -> None:
+def _answer(folder: Path, run_time: dict[str, Any]) -> None:
     """A run without tasks imports none of this."""
     from pipeline.engines.opening import open_engine
     from pipeline.tasks.suite import answer_suite
     from pipeline.text.tokenizer import Tokenizer
 
-    with open_engine(ENGINE, threads=threads) as runner:
+    with open_engine(ENGINE, run_time=run_time) as runner:
         write_answers(folder / ENGINE_ANSWERS, answer_suite(folder, runner, Tokenizer.read(ENGINE)))

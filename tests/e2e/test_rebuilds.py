@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from pipeline import machine
+from pipeline.engines.opening import open_engine
 from pipeline.engines.registry import ENGINES
 from pipeline.files import folder_files
 from pipeline.graph import CACHED
@@ -125,6 +126,8 @@ def test_the_threads_repeat_the_benchmark_and_not_the_build_and_reach_the_export
     project.configure({"engine.threads": threads})
     assert project.repro().ran == AFTER_BUILD - {"tasks"}  # of which there are none
     assert project.json("artifacts/metrics/speed.json")["threads"] == min(threads, machine.cores())
+    with open_engine(project.root / "artifacts/engine") as runner:
+        assert runner.threads == min(threads, machine.cores())
     project.enginesmith("export", tmp_path / "deploy")
     assert read_manifest(tmp_path / "deploy").options["threads"] == threads
     project.enginesmith("verify", "--engine_dir", tmp_path / "deploy")

@@ -212,7 +212,7 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
     project.commit()
     settings = with_defaults(compose_params(Path("conf"), [])[0])
     goldens = project.hashes("golden")
-    weights = (project.root / "artifacts/engine/openvino_model.bin").read_bytes()
+    engine = project.hashes("engine")
 
     assert "+  calibrate:" in typed("enginesmith upgrade --dry-run")
     assert project.run("git", "status", "--porcelain").output == ""
@@ -232,8 +232,8 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
         assert set(stages[name]["deps"]) == set(definition["deps"])
 
     result = project.repro()
-    assert {"calibrate", "record", "notify"} <= result.ran and "download" not in result.ran
-    assert (project.root / "artifacts/engine/openvino_model.bin").read_bytes() == weights
+    assert {"calibrate", "record", "notify"} <= result.ran and not {"download", "build"} & result.ran
+    assert project.hashes("engine") == engine
     assert project.hashes("golden") == goldens and approved_check(project)["passed"]
     assert "intermediate" not in project.run("git", "status", "--porcelain").output
 

@@ -79,6 +79,7 @@ def test_a_setting_reaches_only_the_keys_that_it_affects(here):
         ({"quantize.head": "none"}, {"quantize", "report"}),
         ({"model.end_tokens": [7]}, {"quantize", "reference", "evaluate"}),
         ({"engine.threads": 1}, {"golden", "evaluate", "benchmark", "report"}),
+        ({"engine.paged_attention": False}, {"golden", "evaluate", "benchmark", "report"}),
         ({"golden.length_penalty": 2}, {"reference", "golden"}),
         ({"golden.conversation.cache": 99}, set()),  # there is no conversation
         ({"evaluate.size": 3}, {"tokenize"}),

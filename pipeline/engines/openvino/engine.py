@@ -1,7 +1,6 @@
 """What the OpenVINO engine takes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline import machine
@@ -30,6 +29,8 @@ _UNPAGED = (
 
 
 class Options(EngineOptions):
+    RUN_TIME = EngineOptions.RUN_TIME | {"paged_attention": "auto"}
+
     kv_cache_precision: Literal["f32", "f16", "u8"] | Auto
     activation_group_size: Natural
     paged_attention: bool | Auto = False
@@ -89,8 +90,8 @@ class OpenVino(Engine[Options]):
     def kernels(self, options: Options) -> dict[str, str]:
         return {"attention": "paged"} if options.paged_attention else {}
 
-    def other_ways(self, options: Options, model: Model) -> dict[str, Options]:
-        return {"stateful": replace(options, paged_attention=False)} if options.pages(model) else {}
+    def other_ways(self, options: Options, model: Model) -> dict[str, dict[str, Any]]:
+        return {"stateful": {"paged_attention": False}} if options.pages(model) else {}
 
     def precision_tags(self, options: Mapping[str, Any], platform: Mapping[str, str]) -> list[str]:
         tags = []
