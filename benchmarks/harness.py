@@ -26,7 +26,7 @@ from pipeline.engines.opening import open_engine  # noqa: E402
 from pipeline.manifest import read_manifest  # noqa: E402
 from pipeline.runtime.runner import BASE  # noqa: E402
 from pipeline.tasks.answers import drawn  # noqa: E402
-from pipeline.tasks.candidate import Candidate  # noqa: E402
+from pipeline.tasks.candidate import RunnerCandidate  # noqa: E402
 from pipeline.tasks.harness_model import HarnessModel  # noqa: E402
 from pipeline.text.tokenizer import Tokenizer  # noqa: E402
 
@@ -80,9 +80,7 @@ def main() -> None:
         for folder in arguments.engines:
             with open_engine(folder) as runner:
                 positions = read_manifest(folder).model.max_positions
-                candidate = Candidate(
-                    runner=runner, tokenizer=Tokenizer.read(folder), adapter=BASE, positions=positions
-                )
+                candidate = RunnerCandidate.of(runner, Tokenizer.read(folder), BASE, positions)
                 seconds, ours = timed(HarnessModel(candidate, config["task"]), config, count)
             speed = f"{seconds:.1f} s, {their_seconds / seconds:.2f} times as fast"
             print(f"{config['task']}, {folder}: {speed}; {agreement(ours, theirs)}", flush=True)

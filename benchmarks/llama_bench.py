@@ -17,7 +17,7 @@ from pathlib import Path
 import llama_cpp
 
 from pipeline import machine
-from pipeline.engines.llama_cpp.library import MODEL_FILE
+from pipeline.engines.llama_cpp.engine import MODEL_FILE
 from pipeline.engines.opening import open_engine
 from pipeline.manifest import Manifest, read_manifest
 from pipeline.runtime.runner import Prompt, Runner, Sampling

@@ -26,7 +26,7 @@ from pipeline.graph import CACHED, downstream
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.results import Quality, Verdict
 from pipeline.stages import configure
-from pipeline.workspace import CONF, PARAMS, QUALITY, VERDICT
+from pipeline.workspace import CONF, PARAMS, QUALITY, UNNAMED, VERDICT
 
 FORMATS = ("none", "int8", "int4", "int4_awq")
 BUILDS = [
@@ -54,7 +54,7 @@ def run_stages(overrides: list[str], done: dict[str, specs.Spec]) -> None:
     wanted = {name: getattr(specs, stage.spec).read(name) for name, stage in CACHED.items()}
     stale = downstream([name for name in CACHED if wanted[name] != done.get(name)])
     for name in (name for name in CACHED if name in stale):
-        importlib.import_module(f"pipeline.stages.{name}").run(wanted[name])
+        importlib.import_module(f"pipeline.stages.{name}").run(wanted[name], UNNAMED)
     done |= wanted
 
 

@@ -3,12 +3,13 @@
 A stage is the module of its name in `pipeline.stages`, whose `run` takes the stage's spec.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import workspace as paths
+from pipeline.workspace import UNNAMED, Workspace
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Output:
     path: Path
     kind: Literal["outs", "metrics", "plots"] = "outs"
     options: dict[str, Any] = field(default_factory=dict)  # DVC's
+
+    @property
+    def cached(self) -> bool:
+        """Otherwise it is for Git."""
+        return self.options.get("cache", True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,8 +141,10 @@ _TABLE = (
 )
 STAGES = {stage.name: stage for stage in _TABLE}
 CACHED = {stage.name: stage for stage in _TABLE if stage.spec}
+# Only in a project with named targets. It reads the verdict of each.
+OVERVIEW_STAGE = Stage(name="overview", reads=(paths.VERDICT,), outputs=(Output(paths.OVERVIEW, "outs", _IN_GIT),))
 # What DVC, or a stage, deletes without asking.
-DISPOSABLE = (*(path for stage in CACHED.values() for path in stage.writes), paths.WORK)
+DISPOSABLE = (*(path for stage in CACHED.values() for path in stage.writes), paths.WORK, paths.TARGETS)
 
 _PREAMBLE = """\
 # `configure` writes each stage's whole cache key to artifacts/specs/; a stage depends on that and on its inputs.
@@ -172,26 +180,35 @@ def inlined(stage: Stage, declared: Collection[str]) -> dict[str, list[Path]]:
     return needed
 
 
-def dvc_yaml() -> str:
-    return _PREAMBLE + "\n".join(map(_definition, _TABLE))
+def dvc_yaml(targets: Sequence[Workspace] = (UNNAMED,)) -> str:
+    """DVC runs stages in this order. The gates are last, so a failed verdict stops no other target's build."""
+    definitions = [_definition(STAGES["configure"], UNNAMED)]
+    definitions += [_definition(stage, workspace) for workspace in targets for stage in CACHED.values()]
+    if any(workspace.target for workspace in targets):
+        verdicts = tuple(workspace.path(paths.VERDICT) for workspace in targets)
+        definitions.append(_definition(replace(OVERVIEW_STAGE, reads=verdicts), UNNAMED))
+    definitions += [_definition(STAGES["gate"], workspace) for workspace in targets]
+    return _PREAMBLE + "\n".join(definitions)
 
 
-def _definition(stage: Stage) -> str:
-    lines = [f'cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage {stage.name}']
+def _definition(stage: Stage, workspace: Workspace) -> str:
+    choice = f" --target {workspace.target}" if workspace.target else ""
+    lines = [f'cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage {stage.name}{choice}']
     if stage.spec:
         reads = (paths.SPECS / f"{stage.name}.json", *stage.reads)
     else:
         reads = stage.reads
         lines.append("always_changed: true")
-    lines += ["deps:", *(f"  - {path}" for path in reads)]
+    lines += ["deps:", *(f"  - {workspace.path(path)}" for path in reads)]
     for kind in dict.fromkeys(output.kind for output in stage.outputs):
-        lines += [f"{kind}:", *(f"  - {_entry(output)}" for output in stage.outputs if output.kind == kind)]
-    return f"  {stage.name}:\n" + "".join(f"    {line}\n" for line in lines)
+        lines += [f"{kind}:", *(f"  - {_entry(output, workspace)}" for output in stage.outputs if output.kind == kind)]
+    return f"  {workspace.stage(stage.name)}:\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _entry(output: Output) -> str:
+def _entry(output: Output, workspace: Workspace) -> str:
+    path = workspace.path(output.path)
     options = ", ".join(f"{key}: {str(value).lower()}" for key, value in output.options.items())
-    return f"{output.path}: {{{options}}}" if options else str(output.path)
+    return f"{path}: {{{options}}}" if options else str(path)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import re
+import shlex
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -126,3 +127,10 @@ def hardware(device: str) -> Hardware:
     if device == "cuda":
         return Hardware(device="cuda", name=gpus()[0].name, sm=str(gpus()[0].sm))
     return Hardware(device="cpu", name=cpu())
+
+
+def install_command(extra: str | None, *distributions: str) -> str:
+    """One that works where the user is. Only a clone of Enginesmith has the Makefile."""
+    if extra and Path("Makefile").is_file() and Path("pipeline").is_dir():
+        return f"make install EXTRAS={extra}"
+    return shlex.join([sys.executable, "-m", "pip", "install", *distributions])

@@ -10,7 +10,7 @@ from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
 from pipeline.records import Record, optional
 from pipeline.settings import BenchmarkSettings, ConversationSettings, CorpusSettings, GoldenSettings
-from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS, SPECS
+from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS, UNNAMED, Workspace
 
 
 class Repository(Record):
@@ -90,8 +90,8 @@ class Spec(Record):
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, stage: str) -> Self:
-        return cls.parse(read_json(SPECS / f"{stage}.json"))
+    def read(cls, stage: str, workspace: Workspace = UNNAMED) -> Self:
+        return cls.parse(read_json(workspace.spec(stage)))
 
     def only_for(self, paths: Collection[Path]) -> Self:
         """Without what concerns other outputs of its stage than these."""
@@ -221,6 +221,7 @@ class BenchmarkSpec(RunningSpec):
 
 class ReportSpec(RunningSpec):
     name: str
+    target: str | None = optional()  # the summary names its folders
     thresholds: Thresholds
     approved_folder: str  # where this target's approved goldens are, or would be
     approved_files: dict[str, str]  # name: SHA-256

@@ -1,9 +1,10 @@
-"""The paths of a project, relative to its root, and how a stage reads its spec and publishes its output."""
+"""The paths of a project, relative to its root, and how a stage publishes its output."""
 
 import errno
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,27 +45,73 @@ LOGS = ARTIFACTS / "logs"
 WORK = ARTIFACTS / ".work"  # unfinished outputs
 MEMO = Path(".dvc/tmp/enginesmith")
 OUTPUT_MEMO = MEMO / "outputs"
+TARGET_CONFIGS = CONF / "target"
+TARGETS = ARTIFACTS / "targets"
+OVERVIEW = TARGETS / "index.html"
+DEFAULT_TARGET = "default"  # what commands call the unnamed target
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where one target's stages read and write. The paths above are the unnamed target's."""
+
+    target: str | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Workspace":
+        return cls(None if name == DEFAULT_TARGET else name)
+
+    @property
+    def name(self) -> str:
+        return self.target or DEFAULT_TARGET
+
+    def path(self, usual: Path) -> Path:
+        """One `configure` writes the specs of all targets, so those lie inside its output."""
+        if self.target is None:
+            return usual
+        if usual.is_relative_to(SPECS):
+            return SPECS / TARGETS.name / self.target / usual.relative_to(SPECS)
+        return TARGETS / self.target / usual.relative_to(ARTIFACTS)
+
+    def stage(self, name: str) -> str:
+        """As dvc.yaml calls it. A target's gate has the target's name, so `dvc repro NAME` builds it alone."""
+        if self.target is None:
+            return name
+        return self.target if name == "gate" else f"{self.target}-{name}"
+
+    def spec(self, stage: str) -> Path:
+        return self.path(SPECS / f"{stage}.json")
+
+    @property
+    def refusal(self) -> Path:
+        """Exists while `configure` finds that this machine cannot build the target."""
+        return WORK / "refused" / f"{self.name}.json"
+
+    def adapter_folders(self, mode: str) -> list[Path]:
+        """`mode` is `merged` or `runtime`."""
+        folder = self.path(ADAPTERS) / mode
+        return [folder / str(uid) for uid in range(read_json(folder / "index.json")["count"])]
+
+    def first_adapter(self) -> Path:
+        return (self.adapter_folders("merged") + self.adapter_folders("runtime"))[0]
+
+    def golden_folder(self) -> Path:
+        """The one folder under `golden/`, whatever the model's name."""
+        return next(path for path in self.path(GOLDEN).iterdir() if path.is_dir())
+
+
+UNNAMED = Workspace()
 
 
 def configured_run_time(engine: Path) -> dict[str, Any]:
     """The run-time options of a project's own engine. No build depends on them, so its manifest lacks them."""
     engine = engine.resolve()
-    spec = engine.parent / SPECS.name / "golden.json"
-    return read_json(spec).get("run_time", {}) if engine.name == ENGINE.name and spec.exists() else {}
-
-
-def adapter_folders(mode: str) -> list[Path]:
-    """`mode` is `merged` or `runtime`."""
-    return [ADAPTERS / mode / str(uid) for uid in range(read_json(ADAPTERS / mode / "index.json")["count"])]
-
-
-def first_adapter() -> Path:
-    return (adapter_folders("merged") + adapter_folders("runtime"))[0]
-
-
-def golden_folder() -> Path:
-    """The one folder under `golden/`, whatever the model's name."""
-    return next(path for path in GOLDEN.iterdir() if path.is_dir())
+    for workspace in (UNNAMED, Workspace(engine.parent.name)):
+        own = workspace.path(ENGINE)
+        if engine.parts[-len(own.parts) :] == own.parts:
+            spec = engine.parents[len(own.parts) - 1] / workspace.spec("golden")
+            return read_json(spec).get("run_time", {}) if spec.exists() else {}
+    return {}
 
 
 @contextmanager

@@ -46,3 +46,5 @@ class CheckpointInfo(StoredWeights):
     origin: Origin
     merged_adapters: tuple[Origin, ...]
     end_ids: tuple[int, ...]
+    sampling: dict[str, float] = field(default_factory=dict)  # the makers' defaults
+    licences: tuple[str, ...] = ()  # files of the checkpoint: the model's, and those of each merged adapter

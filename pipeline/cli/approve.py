@@ -2,6 +2,7 @@
 
 import argparse
 
+from pipeline.cli.choosing import add_target_argument, chosen_workspace
 from pipeline.console import log
 from pipeline.errors import ArtifactError
 from pipeline.goldens.approval import write_approved
@@ -13,10 +14,11 @@ from pipeline.stages.finished import changes_since, finished_build
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="approve a build that failed a check of its quality")
+    add_target_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    build = finished_build()
+    build = finished_build(chosen_workspace(arguments.target))
     # Differing from the goldens that are about to be replaced is the usual reason to approve.
     failed = [check for check in build.verdict.checks if not check.passed and check.name != "approved"]
     if failed and not arguments.force:

@@ -4,12 +4,13 @@ import argparse
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pipeline.cli.choosing import add_target_argument, chosen_workspace
 from pipeline.errors import InputError
 from pipeline.experiments.listing import list_runs
 from pipeline.files import write_text
 from pipeline.reporting.comparison import comparison_csv, comparison_page, comparison_text
 from pipeline.reporting.ranking import ORDERS, rank
-from pipeline.workspace import CONF, VERDICT
+from pipeline.workspace import CONF
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sort", choices=ORDERS, default="speed", help="(default: %(default)s)")
     parser.add_argument("--rev", action="append", default=[], help="the experiments on this commit instead of HEAD's")
     parser.add_argument("-A", "--all_commits", action="store_true", help="those on every commit")
+    add_target_argument(parser)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the table as CSV")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page of quality against speed and size")
 
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not CONF.is_dir():
         raise InputError("There is no conf/ here.", "Run this at the top of a project.")
-    runs = list_runs(VERDICT.parent, arguments.rev, all_commits=arguments.all_commits)
+    runs = list_runs(chosen_workspace(arguments.target), arguments.rev, all_commits=arguments.all_commits)
     for pattern in arguments.names:
         if not any(fnmatchcase(run.name, pattern) for run in runs):
             raise InputError(f"No experiment is named {pattern}.", "Add --all_commits if it is on an earlier commit.")

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipeline.cli.choosing import add_target_argument, chosen_workspace
 from pipeline.engines.registry import engine, parse_options
 from pipeline.errors import ArtifactError, InputError
 from pipeline.graph import DISPOSABLE
@@ -21,34 +22,39 @@ _SHOWN = 6
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--force", action="store_true", help="export a build whose verdict is failed")
+    add_target_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = arguments.folder
     refuse_destination_in_outputs(folder, (*DISPOSABLE, SPECS))
-    build = finished_build()
+    workspace = chosen_workspace(arguments.target)
+    build = finished_build(workspace)
     _check_fit_to_ship(build, force=arguments.force)
     release = Release(
-        engine=ENGINE,
+        engine=workspace.path(ENGINE),
         manifest=build.manifest,
         golden=build.golden,
         approval=build.approval,
-        report=REPORT,
-        quality=Quality.read(QUALITY),
-        speed=Speed.read(SPEED),
+        report=workspace.path(REPORT),
+        quality=Quality.read(workspace.path(QUALITY)),
+        speed=Speed.read(workspace.path(SPEED)),
         verdict=build.verdict,
-        tasks=TASKS if has_tasks() else None,
+        tasks=workspace.path(TASKS) if has_tasks(workspace) else None,
     )
     occupied = InputError(f"{folder} exists and is not an empty folder.", "Name another, or remove it.")
     with filling(folder, lambda _: occupied, last=MANIFEST) as scratch:
         try:
-            write_release(release, scratch)
+            caveats = write_release(release, scratch)
         finally:
             build.confirm()
     print(f"Exported to {folder}. In that folder:")
     setup = engine(build.manifest.engine).shell_setup(parse_options(build.manifest.options))
-    for command in (*setup, "enginesmith verify --engine_dir .", *commands(build.manifest)):
+    own = ("enginesmith verify --engine_dir .", "enginesmith serve --engine_dir .")
+    for command in (*setup, *own, *commands(build.manifest)):
         print(f"  {command}")
+    for caveat in caveats:
+        print(f"Note: {caveat}")
 
 
 def _check_fit_to_ship(build: Build, *, force: bool) -> None:

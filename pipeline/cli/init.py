@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 from pipeline.experiments.git import git, identity
 from pipeline.files import write_text
 from pipeline.planning.composition import compose_params, dump_yaml
-from pipeline.projects.template import template
+from pipeline.projects.template import ci_workflow, template
 from pipeline.publishing import filling
 from pipeline.workspace import CONF, PARAMS, PIPELINE
 
@@ -21,12 +21,15 @@ _MAY_EXIST = {".git", ".venv"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new folder, or one with only .git or .venv in it")
+    parser.add_argument(
+        "--ci", action="store_true", help="also write a GitHub workflow that pulls, builds and verifies"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = arguments.folder
     git(Path.cwd(), "--version")
-    files = template()
+    files = template() | (ci_workflow() if arguments.ci else {})
     names = [*files, str(PARAMS)]
 
     def occupied(name: str) -> InputError:

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from pipeline.cli.choosing import chosen_workspace
 from pipeline.engines.opening import open_engine
 from pipeline.errors import InputError
 from pipeline.runtime.runner import BASE, Prompt
-from pipeline.tasks.candidate import Candidate
+from pipeline.tasks.candidate import Candidate, RunnerCandidate
 from pipeline.tasks.layout import require_harness
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.workspace import ENGINE
@@ -43,14 +44,19 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _candidate(
-    opened: ExitStack, engine_dir: Any = ENGINE, adapter: int | None = None, threads: int | None = None, **others: Any
+    opened: ExitStack,
+    engine_dir: Any = None,
+    target: str | None = None,
+    adapter: int | None = None,
+    threads: int | None = None,
+    **others: Any,
 ) -> Candidate:
     if unknown := others.keys() - _FIXED:
-        raise InputError(f"--model_args has {min(unknown)}.", "It takes engine_dir, adapter and threads.")
-    folder = Path(str(engine_dir))
+        raise InputError(f"--model_args has {min(unknown)}.", "It takes engine_dir, target, adapter and threads.")
+    folder = Path(str(engine_dir)) if engine_dir else chosen_workspace(target).path(ENGINE)
     runner = opened.enter_context(open_engine(folder, threads=threads))
     if adapter is None:
         adapter = 0 if runner.adapters else BASE
     runner.check_prompt(Prompt([0], adapter), "--model_args")
     positions = runner.limits.max_input_len
-    return Candidate(runner=runner, tokenizer=Tokenizer.read(folder), adapter=adapter, positions=positions)
+    return RunnerCandidate.of(runner, Tokenizer.read(folder), adapter, positions)

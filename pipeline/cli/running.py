@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.cli.choosing import add_engine_arguments, chosen_engine
 from pipeline.console import log
 from pipeline.errors import InputError
-from pipeline.workspace import ENGINE
 
 if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner, Sampling
@@ -44,7 +44,7 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
 def add_running_arguments(parser: argparse.ArgumentParser, *, new_tokens: int) -> None:
     what = parser.add_argument_group("what to run")
     either = what.add_mutually_exclusive_group()
-    flag(either, "engine_dir", type=Path, default=ENGINE, help="an engine folder (default: %(default)s)")
+    add_engine_arguments(either)
     flag(either, "model_dir", type=Path, help="run this original model under transformers instead")
     flag(what, "data_type", choices=[*_DTYPES, *_DTYPES.values()], metavar="fp32|fp16|bf16", help="for --model_dir")
     flag(what, "tokenizer_dir", "tokenizer", type=Path, help="a folder with another tokenizer")
@@ -118,7 +118,7 @@ def _load_engine(arguments: argparse.Namespace) -> Loaded:
 
     if arguments.data_type:
         raise InputError("--data_type is for --model_dir.", "An engine's type is set when it is built: engine.dtype.")
-    folder = arguments.engine_dir
+    folder = chosen_engine(arguments)
     manifest = read_manifest(folder)
     check_files(folder, manifest)
     if arguments.tokenizer_dir or arguments.vocab_file:

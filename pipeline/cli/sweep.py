@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.errors import ConfigError, InputError
 from pipeline.experiments.listing import list_runs
-from pipeline.experiments.lockfile import LOCK
+from pipeline.experiments.lockfile import LOCK, declared_targets
 from pipeline.experiments.repository import GitProject
 from pipeline.experiments.sweep import Sweep
 from pipeline.experiments.trials import Trial, plan_steps, plan_trials
@@ -15,7 +15,7 @@ from pipeline.goldens.approval import GOLDENS
 from pipeline.planning.pins import Pins
 from pipeline.reporting.comparison import comparison_text
 from pipeline.reporting.ranking import rank
-from pipeline.workspace import CONF, KL_PLOT, LOGS, MEMO, PARAMS, REVISIONS, SPECS, VERDICT
+from pipeline.workspace import CONF, KL_PLOT, LOGS, MEMO, PARAMS, REVISIONS, SPECS, UNNAMED, VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not CONF.is_dir():
         raise InputError("There is no conf/ here.", "Run this at the top of a project.")
+    if UNNAMED not in declared_targets():
+        raise InputError("A sweep varies the unnamed target, which is off.", "Run `enginesmith target add default`.")
     if arguments.cpus < 1:
         raise InputError(f"--cpus is {arguments.cpus}.", "Give 1 or more.")
     if (arguments.remote or arguments.no_push_weights) and not arguments.address:
@@ -88,6 +90,6 @@ def _sweep(arguments: argparse.Namespace, repository: GitProject, pins: Pins) ->
 
 def _print_results(trials: list[Trial], failures: dict[Trial, str]) -> None:
     if names := {trial.name for trial in trials if trial not in failures}:
-        print(f"\n{comparison_text(rank([run for run in list_runs(VERDICT.parent) if run.name in names]))}")
+        print(f"\n{comparison_text(rank([run for run in list_runs(UNNAMED) if run.name in names]))}")
     for trial, problem in failures.items():
         print(f"\nFailed: {' '.join(trial.overrides)}\n  {problem}")

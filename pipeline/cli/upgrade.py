@@ -12,7 +12,8 @@ from pipeline.planning.composition import compose_params
 from pipeline.planning.overrides import differences
 from pipeline.planning.params import settle_params
 from pipeline.planning.presets import GROUPS, PACKAGED, preset_files, with_defaults
-from pipeline.projects.upgrading import CONFIG, Changes, needed_changes, present_text
+from pipeline.projects.editing import present_text
+from pipeline.projects.upgrading import CONFIG, Changes, needed_changes
 from pipeline.workspace import CONF, OVERRIDES, PARAMS, PIPELINE
 
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from pipeline.text.embedded import EmbeddedText
 
 STRICT_KL = 1e-4
-WORK = ("calibrate", "build", "open", "requantized", "embedded_text")
+WORK = ("calibrate", "build", "open", "requantized", "embedded_text", "export")
 _PLANNING = ("check", "check_model", "max_engine_kl", "own_format")  # what they decide is in the specs
 # A stage's cache key covers what these methods import only if the stage calls them.
 ON_DEMAND = (*WORK, *_PLANNING)
@@ -96,7 +96,8 @@ class Engine(ABC, Generic[Options]):
     options: type[Options]
     capabilities: Capabilities  # all that it can take, as the support table shows it
     libraries: tuple[str, ...]  # distributions whose versions change what it builds or computes
-    install: str  # the command that installs them
+    extra: str | None = None  # the extra of this package that installs them, if one does
+    notes: tuple[str, ...] = ()  # for the summary and the card of each of its builds
 
     def capabilities_with(self, options: Options) -> Capabilities:
         """What it takes with these options."""
@@ -104,7 +105,8 @@ class Engine(ABC, Generic[Options]):
 
     def missing(self, options: Options) -> list[Missing]:
         missing = [name for name in self.libraries if machine.version(name) is None]
-        return [Missing(f"{name} is not installed.", self.install) for name in missing]
+        remedy = machine.install_command(self.extra, *self.libraries)
+        return [Missing(f"{name} is not installed.", remedy) for name in missing]
 
     def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
         """Raise UnsupportedError unless it computes this model, whatever the other settings.
@@ -187,8 +189,16 @@ class Engine(ABC, Generic[Options]):
         """The gate's default for `engine.kl`: a few times what a sound build measures."""
 
     def commands(self, manifest: "Manifest") -> list[list[str]]:
-        """To run in an exported folder. The first serves it."""
-        return [["enginesmith", "chat", "--engine_dir", "."]]
+        """To run in an exported folder, with its owner's tools. The first serves it."""
+        return []
+
+    def caveats(self, manifest: "Manifest") -> list[str]:
+        """Each way in which those tools would not run it as it was judged, with the remedy."""
+        return []
+
+    def export(self, folder: Path, manifest: "Manifest") -> list[str]:
+        """Add to an exported folder what only those tools read. Returns any further caveats."""
+        return []
 
     def shell_setup(self, options: Options) -> list[str]:
         """Lines that a shell outside the project needs before `verify` and the `commands`."""

@@ -1,4 +1,4 @@
-"""Makes an engine folder: the engine's own files, the tokenizer, the adapters and the manifest."""
+"""Makes an engine folder: the engine's own files, the tokenizer, the adapters, the licences and the manifest."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +9,14 @@ from pipeline.engines.jobs import LORA, BuildJob
 from pipeline.engines.opening import open_engine
 from pipeline.engines.options import EngineOptions
 from pipeline.engines.registry import engine
-from pipeline.files import copy_files
+from pipeline.files import copy_files, write_json
 from pipeline.limits import Limits
 from pipeline.machine import Hardware
 from pipeline.manifest import Manifest, hash_files
 from pipeline.runtime.runner import BASE, Prompt, Sampling
+from pipeline.sources.licences import licence_files
 from pipeline.sources.repository import local_weight_files, read_origin
+from pipeline.sources.sampling_defaults import GENERATION_CONFIG, generation_config
 from pipeline.text.tokenizer import Tokenizer
 
 
@@ -33,9 +35,12 @@ def build_engine(
     declared = engine(options.name)
     tokenizer = tokenizer or Tokenizer.read(checkpoint)
     tokenizer.write(output)
+    write_json(output / GENERATION_CONFIG, generation_config(info.end_ids, info.sampling))
+    copy_files(checkpoint, list(info.licences), output)
     copies = tuple(output / LORA / str(uid) for uid in range(len(adapters)))
     for source, copy in zip(adapters, copies, strict=True):
-        copy_files(source, ["adapter_config.json", *local_weight_files(source, "adapter_model")], copy)
+        weights = local_weight_files(source, "adapter_model")
+        copy_files(source, ["adapter_config.json", *weights, *licence_files(source)], copy)
     if adapters and (checkpoint / FOLDS_FILE).exists():
         copy_files(checkpoint, [FOLDS_FILE], output / LORA)
     job = BuildJob(
@@ -64,7 +69,7 @@ def build_engine(
         hardware=Hardware(device="cpu") if declared.portable(options) else declared.hardware(options),
         details=details,
         files=hash_files(output),
-        notes=info.notes,
+        notes=(*info.notes, *declared.notes),
     )
     manifest.write(output)
     with open_engine(output, verify=False) as runner:

@@ -34,7 +34,7 @@ def without_api_server() -> Iterator[None]:
 def connected(address: str | None) -> Iterator[None]:
     """To the cluster at `address`, or to one of our own on loopback."""
     if machine.version("ray") is None:
-        raise UnsupportedError("A sweep needs Ray.", "Run `make install EXTRAS=sweep`, or `pip install ray`.")
+        raise UnsupportedError("A sweep needs Ray.", f"Run `{machine.install_command('sweep', 'ray')}`.")
     if address is None or _is_loopback(address):
         os.environ.update(LOOPBACK)
     if address is None:

@@ -1,6 +1,7 @@
 """Whether a set of outputs belongs together. A failed or partial run leaves an earlier run's files behind it."""
 
 import hashlib
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import yaml
 
 from pipeline.errors import ArtifactError
 from pipeline.graph import STAGES
-from pipeline.workspace import PIPELINE, WEIGHTS
+from pipeline.workspace import PIPELINE, UNNAMED, WEIGHTS, Workspace
 
 Reader = Callable[[str], bytes | None]  # a file of a workspace or a commit, by its path in the project; None if absent
 LOCK = "dvc.lock"
@@ -39,7 +40,7 @@ def unfinished_stage(read: Reader, last: str = "report") -> str | None:
                 return name
         # These are in Git, but for the one that lies in a cached folder.
         entries = (*inputs, *stages[name].get("outs", ()))
-        files = (entry for entry in entries if entry["path"].endswith(".json") and entry["path"] != str(WEIGHTS))
+        files = (entry for entry in entries if entry["path"].endswith(".json") and not _is_weights(entry["path"]))
         return name if any(_md5(read(entry["path"])) != entry["md5"] for entry in files) else None
 
     return check(last)
@@ -50,6 +51,22 @@ def locked_outputs(stages: Collection[str]) -> dict[str, str]:
     locked = _stages(read_workspace, LOCK)
     outputs = (out for name in locked if name in stages for out in locked[name].get("outs", ()))
     return {out["path"]: out["md5"] for out in outputs if "md5" in out}
+
+
+def locked_hashes(stage: str) -> dict[str, str]:
+    """Of the inputs and outputs of its last run, by path."""
+    locked = _stages(read_workspace, LOCK).get(stage, {})
+    return {
+        entry["path"]: entry["md5"] for kind in ("deps", "outs") for entry in locked.get(kind, ()) if "md5" in entry
+    }
+
+
+def declared_targets() -> list[Workspace]:
+    """Those that dvc.yaml has stages for, in its order."""
+    stages = _stages(read_workspace, str(PIPELINE))
+    commands = (str(definition.get("cmd")) for definition in stages.values())
+    named = [Workspace(match[1]) for command in commands if (match := re.search(r"gate --target (\S+)$", command))]
+    return [UNNAMED, *named] if "report" in stages or not named else named
 
 
 def declared_stages(pipeline: Path) -> list[str]:
@@ -81,6 +98,10 @@ def _stages(read: Reader, name: str) -> dict[str, Any]:
         return (yaml.load(read(name) or b"", getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}).get("stages", {})
     except (yaml.YAMLError, AttributeError) as error:
         raise ArtifactError(f"{name} is damaged, or has a merge conflict.", "Restore it from Git.") from error
+
+
+def _is_weights(path: str) -> bool:
+    return Path(path).parts[-2:] == WEIGHTS.parts[-2:]
 
 
 def _md5(data: bytes | None) -> str | None:

@@ -52,7 +52,7 @@ class Sweep:
         return Job(
             site=self.site,
             experiment=trial.name,
-            stages=step.stages,
+            stages=step.stages or ["gate"],
             files=self.shared_files | {self.params.as_posix(): trial.params},
             wanted=tuple(path.as_posix() for path in self.recorded) if step.last else (),
         )

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.engines.registry import engine
+from pipeline.engines.registry import engine, foreign_options
 from pipeline.errors import EnginesmithError
 from pipeline.experiments.lockfile import declared_stages
 from pipeline.graph import CACHED, downstream, sources
-from pipeline.planning.composition import compose_params, dump_yaml
+from pipeline.planning.composition import Params, compose_params, dump_yaml
+from pipeline.planning.params import TARGETS_KEY
 from pipeline.planning.pins import Pins
 from pipeline.planning.plan import Plan, make_plan
 from pipeline.planning.resources import estimate
@@ -75,25 +76,41 @@ def plan_trials(
     A name ends in a digest of the commit and every cache key, so a trial is done if an experiment has its name.
     """
     combinations = expand(arguments, conf)
-    varying = [len(set(column)) > 1 for column in zip(*combinations, strict=True)]
+    varying = {text for column in zip(*combinations, strict=True) if len(set(column)) > 1 for text in column}
+    several_engines = any(text.startswith(("engine=", "recipe=")) for text in varying)
     trials: dict[str, Trial] = {}
     skipped = []
     for overrides in combinations:
         try:
-            params = compose_params(conf, list(overrides))[0]
-            plan = make_plan(params, conf, pins, check_machine=check_machine)
+            overrides, params = _composed(overrides, conf, several_engines=several_engines)
+            own = {key: value for key, value in params.items() if key != TARGETS_KEY}
+            plan = make_plan(own, conf, pins, check_machine=check_machine)
         except EnginesmithError as error:
             skipped.append((overrides, f"{error.problem} {error.remedy}".strip()))
             continue
         digest = _digest([baseline, {stage: spec.plain() for stage, spec in plan.specs.items()}])
         if digest in trials:
-            skipped.append((overrides, f"It is the same build as {' '.join(trials[digest].overrides)}."))
+            if overrides != trials[digest].overrides:
+                skipped.append((overrides, f"It is the same build as {' '.join(trials[digest].overrides)}."))
             continue
-        values = [text.partition("=")[2] for text, varies in zip(overrides, varying, strict=True) if varies]
+        values = [text.partition("=")[2] for text in overrides if text in varying]
         words = [prefix or "", *(value.rpartition("/")[2][:24] for value in values or [plan.target.recipe.format])]
         name = re.sub(r"\W+", "-", "-".join([*words, digest[:6]]), flags=re.ASCII).strip("-")
         trials[digest] = Trial(name, overrides, dump_yaml(params), plan, declared_stages(conf.parent / PIPELINE))
     return list(trials.values()), skipped
+
+
+def _composed(overrides: tuple[str, ...], conf: Path, *, several_engines: bool) -> tuple[tuple[str, ...], Params]:
+    """Where a sweep crosses engines, each trial gets only the options that its own engine has."""
+    if not several_engines:
+        return overrides, compose_params(conf, list(overrides))[0]
+    options = {text: match[1] for text in overrides if (match := re.match(r"[+~]*engine\.(\w+)", text))}
+    settings = compose_params(conf, [text for text in overrides if text not in options])[0]["engine"]
+    foreign = foreign_options(dict.fromkeys(options.values()) | settings)
+    kept = tuple(text for text in overrides if options.get(text) not in foreign)
+    params = compose_params(conf, list(kept))[0]
+    params["engine"] = {key: value for key, value in params["engine"].items() if key not in foreign}
+    return kept, params
 
 
 def plan_steps(trials: Sequence[Trial]) -> list[Step]:

@@ -40,7 +40,7 @@ class WorkSite:
 class Job:
     site: WorkSite
     experiment: str
-    stages: list[str]  # empty for all
+    stages: list[str]  # with all that they depend on; empty for the whole of dvc.yaml
     files: dict[str, str]  # written over the project's
     wanted: tuple[str, ...]  # files and folders to send back
     environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable

@@ -11,6 +11,7 @@ from pipeline.errors import EnginesmithError
 from pipeline.formats import Quantization
 from pipeline.goldens.approval import APPROVAL, GOLDENS, Approval, read_approval
 from pipeline.sources.locations import locate
+from pipeline.workspace import TARGET_CONFIGS
 
 
 def approved_folder(
@@ -20,8 +21,11 @@ def approved_folder(
     platform: Mapping[str, str],
     merged: Sequence[str],
     runtime: Sequence[str],
+    target: str | None = None,
 ) -> str:
     """Such as `goldens/gpt2/openvino-int4_awq-g32`. `merged` and `runtime` are the sources of adapters.
+
+    That of a named target ends in `@NAME`, since two targets of one build may differ in their prompts or template.
 
     Release 0.1 left the engine's precision tags out of the name. So the record in a folder decides whose it is:
     such a folder still serves the build that it was approved for, and no other build replays or replaces it.
@@ -33,6 +37,8 @@ def approved_folder(
     untagged = f"{GOLDENS}/{name}/{'-'.join(parts)}"
     tags = engine(options["name"]).precision_tags(options, platform)
     tagged = "-".join([untagged, *tags])
+    if target:
+        return f"{tagged}@{target}"
     if tags and not locate(tagged).exists() and _recorded_tags(untagged) == tags:
         return untagged
     folders = (tagged if number == 1 else f"{tagged}-{number}" for number in count(1))
@@ -46,6 +52,8 @@ def stray_goldens(
     wanted = _precision(recipe, options) + engine(options["name"]).precision_tags(options, platform)
     for path in sorted(locate(GOLDENS).glob(f"[!.]*/[!.]*/{APPROVAL}")):
         other = "/".join([GOLDENS, *path.parts[-3:-1]])
+        if _is_anothers(other, folder):
+            continue
         approval = _approval(other)
         if approval is None or _precision(approval.target.recipe, approval.target.engine) + _tags(approval) != wanted:
             continue
@@ -57,6 +65,12 @@ def stray_goldens(
             f"{other} does not apply: it was approved for {subject}. "
             f"If this build is that one under another name, or its successor, run: {move}"
         )
+
+
+def _is_anothers(other: str, folder: str) -> bool:
+    """Whether `other` is for another target than `folder` is, and one that has not been renamed."""
+    theirs, ours = (name.rpartition("/")[2].partition("@")[2] for name in (other, folder))
+    return theirs != ours and (not theirs or locate(f"{TARGET_CONFIGS}/{theirs}.yaml").exists())
 
 
 def _precision(recipe: Quantization, options: Mapping[str, Any]) -> list[str]:

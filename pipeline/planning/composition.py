@@ -24,8 +24,10 @@ _MOST_VALUES = 20_000  # in one file, with its aliases written out
 _LATE_HEADER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s+(?:#.*\s+)*?#\s*@package")
 
 
-def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, str]]:
-    """The resolved settings, and the option in force in each group."""
+def compose_params(
+    conf: Path, overrides: list[str], values: Mapping[Key, Any] | None = None
+) -> tuple[Params, dict[str, str]]:
+    """The resolved settings, and the option in force in each group. `values` are set after the overrides."""
     files = config_files(conf)
     for path in files:
         _check_extent(path)
@@ -35,6 +37,8 @@ def compose_params(conf: Path, overrides: list[str]) -> tuple[Params, dict[str, 
             choices = {group: config.hydra.runtime.choices.get(group) for group in GROUPS}
             OmegaConf.set_struct(config, False)
             del config["hydra"]
+            for key, value in (values or {}).items():
+                OmegaConf.update(config, ".".join(key), value, merge=False)
             OmegaConf.resolve(config)
     except MissingConfigException as error:
         options = f"Options: {', '.join(error.options)}." if error.options else "Check the `defaults` lists."

@@ -42,7 +42,7 @@ def diagnose(conf: Path, params: Path) -> list[Readiness]:
             detail = ""
         parts.append(Readiness(f"engine={name}", detail, missing, required=chosen))
     for extra, library in _EXTRAS.items():
-        absent = Missing(f"{library} is not installed.", f"make install EXTRAS={extra}, or pip install {library}")
+        absent = Missing(f"{library} is not installed.", machine.install_command(extra, library))
         parts.append(Readiness(f"extra {extra}", "", [] if machine.version(library) else [absent]))
     return parts
 

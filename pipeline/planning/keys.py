@@ -20,6 +20,7 @@ from pipeline.planning.thresholds import resolve_thresholds
 from pipeline.sources.locations import locate
 from pipeline.text import tokenizer_import
 from pipeline.text.prompts import read_prompts, read_turns
+from pipeline.workspace import Workspace
 
 _MODELLING = ("torch", "transformers")
 _TOKENIZING = ("transformers", "tokenizers")
@@ -45,7 +46,9 @@ class Keys:
         adapters: list[Pinned],
         pins: Pins,
         warnings: Sequence[str],
+        workspace: Workspace,
     ) -> None:
+        self._workspace = workspace
         self._name = name
         self._warnings = warnings
         self._target = target
@@ -230,7 +233,7 @@ class Keys:
         build = (self._target.recipe, self._options.plain(), self._engine.platform(self._options))
         merged = [adapter.source for adapter in self._merged]
         runtime = [adapter.source for adapter in self._runtime]
-        folder = approved_folder(self._name, *build, merged, runtime)
+        folder = approved_folder(self._name, *build, merged, runtime, self._workspace.target)
         approved = {name: self._pins.file(path) for name, path in folder_files(locate(folder)).items()}
         # Only to replay approved goldens does this stage run the engine.
         key = self._key("report", (), calls=("open",) if approved else ())
@@ -240,6 +243,7 @@ class Keys:
             **key,
             run_time=self._run_time,
             name=self._name,
+            target=self._workspace.target,
             thresholds=resolve_thresholds(self._target),
             approved_folder=folder,
             approved_files=approved,

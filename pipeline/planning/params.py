@@ -13,11 +13,13 @@ from pipeline.errors import ConfigError, InputError
 from pipeline.files import folder_files, read_json, sha256, write_json, write_text
 from pipeline.planning.presets import SEARCH_PATH, packaged_files
 from pipeline.sources.locations import home_root
+from pipeline.workspace import TARGET_CONFIGS
 
 if TYPE_CHECKING:
     from pipeline.planning.overrides import Composer
 
 STATE_VERSION = 1
+TARGETS_KEY = "targets"  # of the config: further changes to named targets, as an experiment makes them
 # How a config reaches past its own files: the environment, Hydra's search path, or `..` in a defaults list.
 _ONLY_OURS = rb": \[pkg://pipeline\.conf\]|:\s+- pkg://pipeline\.conf\n(?!\s*[-#])"  # in either of YAML's styles
 _OUTSIDE = re.compile(rb"\$\{oc\.|searchpath(?!%s)|^\s*(-|defaults:).*\.\./" % _ONLY_OURS, re.M)
@@ -29,6 +31,10 @@ class ResolvedParams:
     overrides: list[str]  # in force, as one would type them after -S
     dropped: list[str]  # ended by an edit under conf/
     rewritten: list[str]  # keys that params.yaml had otherwise, when there was no record of which side had changed
+    targets: dict[str, dict[str, Any]]  # the whole settings of each named target
+
+    def of(self, target: str | None) -> dict[str, Any]:
+        return _of_target(self.params, self.targets, target)
 
 
 def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experiment: bool) -> ResolvedParams:
@@ -37,7 +43,7 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
     # Taken before composing, so that an edit in between is seen by the next run.
     digests = _sources(conf, params_file)
     if state and state["files"] == digests and not _looks_outside(conf):
-        return ResolvedParams(state["params"], _typed(state["overrides"]), [], [])
+        return ResolvedParams(state["params"], _typed(state["overrides"]), [], [], state.get("targets", {}))
 
     # Importing Hydra and composing is most of what an unchanged run would cost.
     from pipeline.planning.composition import dump_yaml, load_yaml
@@ -59,28 +65,51 @@ def settle_params(conf: Path, params_file: Path, state_file: Path, *, in_experim
     for path in (path for path in config_files(conf) if b"${now:" in path.read_bytes()):
         log.warning("%s: ${now:...} keeps its value until conf/ changes. Name a run with `dvc exp run --name`.", path)
     overrides = composer.infer(params)
+    targets = _compose_targets(composer, params, overrides)
     if not in_experiment:
         write_text(params_file, dump_yaml(params))
         digests |= _digests([params_file])
     state = {"format_version": STATE_VERSION, "files": digests, "params": params, "overrides": overrides}
-    write_json(state_file, state)
-    return ResolvedParams(params, _typed(overrides), _typed(dropped), rewritten)
+    write_json(state_file, state | ({"targets": targets} if targets else {}))
+    return ResolvedParams(params, _typed(overrides), _typed(dropped), rewritten, targets)
 
 
-def present_params(conf: Path, params_file: Path, state_file: Path, *, environment: bool) -> dict[str, Any]:
+def present_params(
+    conf: Path, params_file: Path, state_file: Path, target: str | None = None, *, environment: bool
+) -> dict[str, Any]:
     """What `settle_params` would give now; nothing is written. `environment`: also follow what lies outside `conf/`."""
     state = _read_state(state_file)
     unedited = state is not None and state["files"] == _sources(conf, params_file)
     if state and unedited and not (environment and _looks_outside(conf)):
-        return state["params"]
+        return params_in_state(state, target)
     from pipeline.planning.overrides import Composer
 
     try:
-        return _recompose(Composer(conf), params_file, state)[0]
+        composer = Composer(conf)
+        params = _recompose(composer, params_file, state)[0]
+        return _of_target(params, _compose_targets(composer, params, composer.infer(params)) if target else {}, target)
     except ConfigError:
         if state and unedited:
-            return state["params"]  # this machine lacks a variable that the build had
+            return params_in_state(state, target)  # this machine lacks a variable that the build had
         raise
+
+
+def params_in_state(state: dict[str, Any], target: str | None) -> dict[str, Any]:
+    return _of_target(state["params"], state.get("targets", {}), target)
+
+
+def target_files(conf: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((conf / TARGET_CONFIGS.name).glob("*.yaml"))}
+
+
+def _of_target(params: dict[str, Any], targets: dict[str, Any], target: str | None) -> dict[str, Any]:
+    return targets.get(target, {}) if target else {key: value for key, value in params.items() if key != TARGETS_KEY}
+
+
+def _compose_targets(composer: "Composer", params: dict[str, Any], overrides: list[dict[str, Any]]) -> dict[str, Any]:
+    from pipeline.planning.named_targets import compose_targets
+
+    return compose_targets(composer, params, overrides)
 
 
 def stored_params(state_file: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from pipeline.sources.tensor_files import Listing, Stored, list_tensors
 from pipeline.specs import Corpus, Repository
 from pipeline.text.corpus import LIMIT_MB, dataset_files, file_documents
 from pipeline.text.reading import check_size
-from pipeline.text.rows import PARQUET_REMEDY
+from pipeline.text.rows import parquet_remedy
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Pins:
         listing = self._listing(dataset, "dataset")
         names = dataset_files(dataset, listing["files"])
         if names[0].endswith(".parquet") and not machine.version("pyarrow"):
-            raise UnsupportedError(f"Reading {settings.source} needs pyarrow.", PARQUET_REMEDY)
+            raise UnsupportedError(f"Reading {settings.source} needs pyarrow.", parquet_remedy())
         return Corpus(settings=settings, commit=listing["commit"], files=tuple(names))
 
     def data(self, source: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.engines.base import Target
+from pipeline.engines.options import EngineOptions
 from pipeline.engines.registry import engine, parse_options
 from pipeline.errors import ConfigError, UnsupportedError
 from pipeline.graph import CACHED, inlined
@@ -20,6 +21,7 @@ from pipeline.settings import Config
 from pipeline.sources.addresses import hub_model
 from pipeline.sources.locations import locate
 from pipeline.specs import Spec, TokenizeSpec
+from pipeline.workspace import UNNAMED, Workspace
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,19 @@ class Plan:
 
 
 def make_plan(
-    params: dict[str, Any], conf: Path, pins: Pins, *, warnings: Sequence[str] = (), check_machine: bool = True
+    params: dict[str, Any],
+    conf: Path,
+    pins: Pins,
+    *,
+    warnings: Sequence[str] = (),
+    check_machine: bool = True,
+    workspace: Workspace = UNNAMED,
 ) -> Plan:
     """Raises an EnginesmithError for anything that cannot be built. Reads no weights, except to hash local ones.
 
     `warnings` are for the verdict, beside those that are found here.
     """
-    config = Config.parse(with_defaults(params))
-    options = parse_options(config.engine)
+    config, options = parse_settings(params)
     _check_settings(config)
     if check_machine and (missing := engine(options.name).missing(options)):
         raise UnsupportedError(f"engine={options.name} cannot run here: {missing[0].problem}", missing[0].remedy)
@@ -72,7 +79,14 @@ def make_plan(
         raise ConfigError(f"model.end_tokens has {outside[0]}, outside the vocabulary of {target.model.vocab}.")
     name = _name(config, conf)
     warnings = (*intake.warnings(), *warnings)
-    return Plan(name, target, Keys(name, target, model, adapters, pins, warnings).all(), warnings)
+    return Plan(name, target, Keys(name, target, model, adapters, pins, warnings, workspace).all(), warnings)
+
+
+def parse_settings(params: dict[str, Any]) -> tuple[Config, EngineOptions]:
+    """Raises a ConfigError for an unknown key, or a value of the wrong type."""
+    config = Config.parse(with_defaults(params))
+    options = parse_options(config.engine)
+    return config, options
 
 
 def _check_settings(config: Config) -> None:

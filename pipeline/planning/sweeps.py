@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Transformer
@@ -18,10 +19,7 @@ def expand(arguments: Sequence[str], conf: Path) -> list[tuple[str, ...]]:
     """The overrides of each combination, the last argument varying fastest."""
     choices: dict[str, list[str]] = {}
     for argument in arguments:
-        try:
-            override = OverridesParser.create().parse_override(argument)
-        except HydraException as error:
-            raise ConfigError(f"{argument!r} is not an override: {str(error).splitlines()[0]}", _REMEDY) from error
+        override = _parse(argument)
         key = override.get_key_element()
         if key in choices:
             raise ConfigError(f"{key} is given twice.", f"List its values once: {key}=a,b")
@@ -39,3 +37,20 @@ def _values(override: Override, conf: Path) -> list[str]:
     if not override.is_discrete_sweep():
         raise ConfigError(f"{override.input_line} is continuous, and a sweep tries every value.", _REMEDY)
     return list(dict.fromkeys(map(str, override.sweep_iterator(transformer=Transformer.str))))
+
+
+def parse_values(arguments: Sequence[str]) -> dict[str, Any]:
+    """Of overrides that each give one value, by dotted key."""
+    values = {}
+    for override in map(_parse, arguments):
+        if override.is_sweep_override() or override.is_delete():
+            raise ConfigError(f"{override.input_line} does not give one value.", "Write key=value, or key=[a,b].")
+        values[override.key_or_group] = override.value()
+    return values
+
+
+def _parse(argument: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(argument)
+    except HydraException as error:
+        raise ConfigError(f"{argument!r} is not an override: {str(error).splitlines()[0]}", _REMEDY) from error

@@ -9,6 +9,7 @@ from pipeline.workspace import PIPELINE
 
 REQUIREMENTS = "requirements.txt"
 README = "README.md"
+WORKFLOW = ".github/workflows/engines.yml"
 # A checkout of Enginesmith is a project itself, and the wheel carries these parts of it; see pyproject.toml.
 COPIED = (
     "conf",
@@ -50,6 +51,11 @@ def template() -> dict[str, str]:
         files |= {name: path.read_text("utf-8") for name, path in (inside or {part: source / part}).items()}
     written = {str(PIPELINE): dvc_yaml(), README: _README, REQUIREMENTS: f"enginesmith=={pipeline.__version__}\n"}
     return files | written
+
+
+def ci_workflow() -> dict[str, str]:
+    """For GitHub Actions, by its path in the project."""
+    return {WORKFLOW: Path(__file__).with_name("workflow.yml").read_text("utf-8")}
 
 
 def shipped_project() -> Path:

@@ -1,21 +1,19 @@
 """What an older project's files must become. It removes nothing from a file that the user may have edited."""
 
 import hashlib
-import io
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
 import pipeline
 from pipeline.errors import ConfigError
+from pipeline.experiments.lockfile import declared_targets
 from pipeline.files import read_json
-from pipeline.planning.composition import LIMIT_MB
+from pipeline.graph import dvc_yaml
 from pipeline.planning.presets import DEFAULTS, SEARCH_PATH
+from pipeline.projects.editing import add_stages, edited, present_text, round_trip
 from pipeline.projects.template import REQUIREMENTS, template
-from pipeline.text.reading import read_text
 from pipeline.workspace import CONF, PIPELINE
 
 FORMAT_VERSION = 2
@@ -29,8 +27,8 @@ def needed_changes() -> Changes:
     """For the project in the working directory."""
     new = {Path(name): text for name, text in template().items()}
     changes: Changes = {
-        PIPELINE: _edited(PIPELINE, lambda own: _add_stages(own, _yaml().load(new[PIPELINE]))),
-        CONFIG: _edited(CONFIG, _use_packaged_presets),
+        PIPELINE: edited(PIPELINE, lambda own: add_stages(own, round_trip().load(dvc_yaml(declared_targets())))),
+        CONFIG: edited(CONFIG, _use_packaged_presets),
     }
     for path, text in new.items():
         if path.name == ".gitignore":
@@ -40,46 +38,6 @@ def needed_changes() -> Changes:
     changes[Path(REQUIREMENTS)] = _with_version(Path(REQUIREMENTS))
     changes |= dict.fromkeys(_unedited_presets())
     return {path: text for path, text in changes.items() if text != (present_text(path) if path.exists() else None)}
-
-
-def present_text(path: Path) -> str:
-    return read_text(path, LIMIT_MB) if path.exists() else ""
-
-
-def _edited(path: Path, edit: Callable[[Any], None]) -> str:
-    """The file's own text, if `edit` changes no value."""
-    text = present_text(path)
-    try:
-        document = _yaml().load(text)
-        edit(document)
-    except (YAMLError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{path} cannot be upgraded: {error}", "Mend it until `dvc repro` accepts it.") from error
-    if document == _yaml().load(text):
-        return text
-    stream = io.StringIO()
-    _yaml().dump(document, stream)
-    return stream.getvalue()
-
-
-def _yaml() -> YAML:
-    """It keeps comments and quotes."""
-    yaml = YAML()
-    yaml.preserve_quotes = True
-    yaml.width = 1 << 16
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", "null"))
-    return yaml
-
-
-def _add_stages(own: Any, today: Any) -> None:
-    stages = own["stages"]
-    place = 0
-    for name, definition in today["stages"].items():
-        if name not in stages:
-            stages.insert(place, name, definition)
-        elif absent := [path for path in definition["deps"] if path not in stages[name]["deps"]]:
-            stages[name]["deps"].extend(absent)
-        place = list(stages).index(name) + 1
 
 
 def _use_packaged_presets(config: Any) -> None:
@@ -94,7 +52,7 @@ def _use_packaged_presets(config: Any) -> None:
     if not _kept_engine_presets_set(config.get("engine", {})):
         _put_engine_before_self(config["defaults"])
     if "hydra" not in config:
-        config.insert(list(config).index("version"), "hydra", _yaml().load("searchpath: []"))
+        config.insert(list(config).index("version"), "hydra", round_trip().load("searchpath: []"))
     folders = config["hydra"].setdefault("searchpath", [])
     if SEARCH_PATH not in folders:
         folders.append(SEARCH_PATH)
@@ -103,7 +61,7 @@ def _use_packaged_presets(config: Any) -> None:
 def _kept_engine_presets_set(keys: Collection[str]) -> bool:
     """Whether a preset that the user edited replaces one of these settings of the config, as it must go on doing."""
     kept = set((CONF / "engine").glob("*.yaml")).difference(_unedited_presets())
-    return any(key in keys for path in kept for key in _yaml().load(present_text(path)) or ())
+    return any(key in keys for path in kept for key in round_trip().load(present_text(path)) or ())
 
 
 def _put_engine_before_self(defaults: Any) -> None:

@@ -8,12 +8,14 @@ from safetensors.torch import save_file
 
 from pipeline.checkpoints.info import HEAD_FILE, CheckpointInfo, StoredWeights
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.files import link_files, read_json, write_json
+from pipeline.files import copy_files, link_files, read_json, write_json
 from pipeline.formats import FLOAT, UNIFIED, Quantization
 from pipeline.quantization.head import round_head
 from pipeline.sources.configs import local_config
 from pipeline.sources.identity import token_settings
+from pipeline.sources.licences import licence_files
 from pipeline.sources.repository import read_origin
+from pipeline.sources.sampling_defaults import sampling_defaults
 from pipeline.text.tokenizer import Tokenizer
 
 
@@ -27,16 +29,23 @@ def finish_checkpoint(
     tokenizer: Tokenizer,
     end_ids: tuple[int, ...],
 ) -> None:
-    """The head's format, the tokenizer, the end tokens and where the model came from."""
+    """The head's format, the tokenizer, the end tokens, the licences and where the model came from."""
     stored = StoredWeights.read(calibrated)
     tokens = token_settings(local_config(model))
     link_files(calibrated, output)
     tokenizer.write(output)
+    licences = []
+    for place, source in {"": model, **{f"merged/{uid}/": one for uid, one in enumerate(merged_adapters)}}.items():
+        names = licence_files(source)
+        copy_files(source, names, output / place)
+        licences += [place + name for name in names]
     info = CheckpointInfo(
         **vars(replace(stored, model_config=stored.model_config | tokens)),
         origin=read_origin(model),
         merged_adapters=tuple(read_origin(folder) for folder in merged_adapters),
         end_ids=end_ids,
+        sampling=sampling_defaults(model),
+        licences=tuple(licences),
     )
     info.write(output)
     if stored.layout == UNIFIED:

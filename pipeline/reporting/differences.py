@@ -25,9 +25,9 @@ def describe(outcome: Outcome, tokenizer: Tokenizer) -> str:
     if (position := outcome.position) is not None:
         expected, actual = (_token(ids, position, tokenizer) for ids in (outcome.expected, outcome.actual))
         rows["token"] = f"new token {position}: expected {expected}, got {actual}"
-    if outcome.margin is not None:
-        whole = f"the answer as a whole falls short by {outcome.shortfall:.4f}"
-        rows["margin"] = f"{outcome.margin:.4f} logits there; {whole}"
+    if outcome.shortfall is not None:
+        there = "" if outcome.margin is None else f"{outcome.margin:.4f} logits there; "
+        rows["margin"] = f"{there}the answer as a whole falls short by {outcome.shortfall:.4f}"
     rows["expected"] = repr(tokenizer.decode(outcome.expected))
     rows["got"] = repr(tokenizer.decode(outcome.actual))
     return "\n".join([f"{outcome.name}: {outcome.status}", *(f"  {label:<10}{text}" for label, text in rows.items())])

@@ -27,6 +27,7 @@ _FLIPS_SHOWN = 100  # of each task, in each direction
 @dataclass(frozen=True, kw_only=True)
 class Report:
     name: str
+    target: str | None = None
     manifest: Manifest
     tokenizer: Tokenizer
     verdict: Verdict

@@ -36,6 +36,8 @@ def summary(report: Report, files: dict[str, Path]) -> str:
     rows += [("note", _printable(note)) for note in manifest.notes]
     rows += [("warning", _printable(warning)) for warning in report.verdict.warnings]
     title = f"{report.name}, {manifest.recipe.format}, on {manifest.engine}"
+    if report.target:
+        title = f"{report.target}: {title}"
     return "\n".join([title, *(f"  {label:<8}{text}" for label, text in rows)]) + "\n"
 
 

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.runtime.decoding import decode, ends_with
-from pipeline.runtime.runner import BASE, Prompt, Runner, Sampling
+from pipeline.runtime.runner import BASE, OnTokens, Prompt, Runner, Sampling, Stop
 from pipeline.runtime.stepping import Stepper, SteppingRunner
 from pipeline.text.tokenizer import Tokenizer
 
@@ -89,7 +91,15 @@ class Conversation:
     """Has the runner's cache to itself: call nothing else on the runner between turns."""
 
     def __init__(
-        self, runner: Runner, tokenizer: Tokenizer, sampling: Sampling, *, cache: int, sinks: int, adapter: int = BASE
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        *,
+        cache: int,
+        sinks: int,
+        adapter: int = BASE,
+        system: str | None = None,
     ) -> None:
         if sampling.num_beams > 1:
             raise UnsupportedError("A conversation cannot use beam search.", "Use one beam.")
@@ -103,6 +113,7 @@ class Conversation:
         self.runner = runner
         self.sampling = sampling
         self.adapter = adapter
+        self.system = system  # a change takes effect at `reset`
         self.tokenizer = tokenizer.for_chat()
         self._stepper = runner.stepper if isinstance(runner, SteppingRunner) else None
         self._shape = cache, sinks
@@ -124,19 +135,15 @@ class Conversation:
         self._unfed: list[int] = []
 
     def say(self, text: str, on_tokens: Callable[[list[int]], None] | None = None) -> Turn:
+        """If `on_tokens` raises `Stop`, the answer ends there, and the conversation goes on from it."""
         if not text.strip():
             raise InputError("The turn is empty.", "Write something.")
         start = time.perf_counter()
         prompt = self._encode(text)
         self.runner.check_ids(prompt, "The turn")
         sampling = replace(self.sampling, seed=self.sampling.seed + self._turns)
-        if self._cache:
-            logits = self._cache.extend([self._unfed + prompt])
-            report = (lambda _, tokens: on_tokens(tokens)) if on_tokens else None
-            history = {0: list(self.window.tokens)}
-            answer = decode(self._cache, logits, history, sampling, self.runner.end_ids, report)[0].beams[0]
-        else:
-            answer = self._answer_by_requests(self._unfed + prompt, sampling, on_tokens)
+        answering = self._answer_by_steps if self._cache else self._answer_by_requests
+        answer = answering(self._unfed + prompt, sampling, on_tokens)
         # The template closes an answer in its own way, so an end token is not carried into the next turn.
         self._unfed = [] if answer[-1] in self.runner.end_ids else answer[-1:]
         self._turns += 1
@@ -147,27 +154,56 @@ class Conversation:
         """The first turn whole; after that, what the template puts between one answer and the next."""
         question = {"role": "user", "content": text}
         if not self._turns:
-            return self.tokenizer.encode_chat([question])
+            opening = [] if self.system is None else [{"role": "system", "content": self.system}]
+            return self.tokenizer.encode_chat([*opening, question])
         earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}] * min(self._turns, 999)
         between = self.tokenizer.render([*earlier, question]).split(_MARK, len(earlier) // 2)[-1]
         return self.tokenizer.encode_within(between)
+
+    def _answer_by_steps(
+        self, new: list[int], sampling: Sampling, on_tokens: Callable[[list[int]], None] | None
+    ) -> list[int]:
+        assert self._cache
+        logits = self._cache.extend([new])
+        history = {0: list(self.window.tokens)}
+        return _until_stopped(partial(decode, self._cache, logits, history, sampling, self.runner.end_ids), on_tokens)[
+            0
+        ]
 
     def _answer_by_requests(
         self, new: list[int], sampling: Sampling, on_tokens: Callable[[list[int]], None] | None
     ) -> list[int]:
         """For an engine that decodes for itself: one request for each stretch between two evictions."""
         answer: list[int] = []
-        report = (lambda _, tokens: on_tokens(answer + tokens)) if on_tokens else None
+        report = (lambda tokens: on_tokens(answer + tokens)) if on_tokens else None
         while True:
             list(self.window.admit(new))
             room = min(self.window.capacity - len(self.window.tokens) + 1, sampling.max_new_tokens - len(answer))
             room = min(room, self.runner.limits.max_seq_len - len(self.window.tokens))
             request = [Prompt(list(self.window.tokens), self.adapter)]
-            part = self.runner.generate(request, replace(sampling, max_new_tokens=room), report)[0].beams[0]
+            generate = partial(self.runner.generate, request, replace(sampling, max_new_tokens=room))
+            part, interrupted = _until_stopped(generate, report)
             answer.extend(part)
             self.window.tokens += part[:-1]
             new = part[-1:]
             ended = answer[-1] in self.runner.end_ids and not sampling.ignore_end
             stopped = any(ends_with(answer, word) for word in sampling.stop_words)
-            if ended or stopped or len(answer) >= sampling.max_new_tokens:
+            if interrupted or ended or stopped or len(answer) >= sampling.max_new_tokens:
                 return answer
+
+
+def _until_stopped(
+    generate: Callable[[OnTokens | None], Any], on_tokens: Callable[[list[int]], None] | None
+) -> tuple[list[int], bool]:
+    """The answer to one prompt, and whether `on_tokens` cut it short."""
+    latest: list[int] = []
+
+    def report(_: int, tokens: list[int]) -> None:
+        assert on_tokens
+        latest[:] = tokens
+        on_tokens(tokens)
+
+    try:
+        return generate(report if on_tokens else None)[0].beams[0], False
+    except Stop:
+        return latest, True

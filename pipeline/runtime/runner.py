@@ -18,6 +18,10 @@ OnTokens = Callable[[int, list[int]], None]
 SLICE = 256  # positions whose logits are held at once
 
 
+class Stop(Exception):
+    """An `OnTokens` raises it to end a generation early. It reaches the caller, and the runner stays usable."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Only these settings count. A model's own generation defaults never do."""

@@ -1,10 +1,21 @@
-"""A model's licence, as its card names it."""
+"""A model's licence: as its card names it, and the files that state it."""
 
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+LICENCE_PATTERNS = ("licen[cs]e*", "model_license*", "notice*", "use_policy*")  # in lower case
+
+
+def licence_files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.is_file() and is_licence(path.name))
+
+
+def is_licence(name: str) -> bool:
+    return any(fnmatchcase(name.rpartition("/")[2].lower(), pattern) for pattern in LICENCE_PATTERNS)
 
 
 def named_license(header: dict[str, Any]) -> str | None:

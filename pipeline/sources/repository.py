@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from pipeline.errors import InputError
 from pipeline.files import read_json, read_object
 from pipeline.sources.configs import QUANTIZER_FILE
+from pipeline.sources.licences import LICENCE_PATTERNS
 
 if TYPE_CHECKING:
     from pipeline.sources.origin import Origin
@@ -35,10 +36,7 @@ _SUPPORT = (  # in lower case
     "*.model",
     "*.tiktoken",
     "*.py",  # run only under model.trust_remote_code
-    "licen[cs]e*",
-    "model_license*",
-    "notice*",
-    "use_policy*",
+    *LICENCE_PATTERNS,
 )
 _FSDP_WEIGHTS = "pytorch_model_fsdp.bin"  # Trainer's full state dict under FSDP
 _SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")

@@ -3,11 +3,11 @@
 from pipeline.files import write_json
 from pipeline.sources.fetching import fetch
 from pipeline.specs import AdaptersSpec
-from pipeline.workspace import ADAPTERS, output
+from pipeline.workspace import ADAPTERS, Workspace, output
 
 
-def run(spec: AdaptersSpec) -> None:
-    with output(ADAPTERS) as folder:
+def run(spec: AdaptersSpec, workspace: Workspace) -> None:
+    with output(workspace.path(ADAPTERS)) as folder:
         for mode, repositories in (("merged", spec.merged), ("runtime", spec.runtime)):
             write_json(folder / mode / "index.json", {"count": len(repositories)})
             for uid, repository in enumerate(repositories):

@@ -1,6 +1,7 @@
 """Speed, memory and size of the engine, timed in turn with transformers."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from pipeline.console import working
 from pipeline.engines.opening import open_engine
@@ -10,20 +11,21 @@ from pipeline.files import folder_files
 from pipeline.results import Speed
 from pipeline.runtime.runner import Runner
 from pipeline.specs import BenchmarkSpec, Original
-from pipeline.workspace import ENGINE, MODEL, SPEED
+from pipeline.workspace import ENGINE, MODEL, SPEED, Workspace
 
 
-def run(spec: BenchmarkSpec) -> None:
+def run(spec: BenchmarkSpec, workspace: Workspace) -> None:
     settings = spec.benchmark
-    with working("Timing the engine"), open_engine(ENGINE, run_time=spec.run_time) as runner:
+    folder = workspace.path(ENGINE)
+    with working("Timing the engine"), open_engine(folder, run_time=spec.run_time) as runner:
         engine = Timer(runner, settings)
         if spec.baseline:
             # Until transformers is loaded, the peak memory of this process is the engine's own.
             memory_mb = runner.memory_mb() or peak_memory_mb()
-            baseline = Timer(_baseline(spec.baseline, runner), settings)
+            baseline = Timer(_baseline(workspace.path(MODEL), spec.baseline, runner), settings)
             ratio = time_in_turn(engine, baseline, settings.repeats)
             speed = replace(
-                _speed(spec, runner, engine, memory_mb),
+                _speed(spec, folder, runner, engine, memory_mb),
                 baseline=baseline.rates(),
                 speedup=ratio.value,
                 speedup_spread=ratio.spread,
@@ -32,12 +34,12 @@ def run(spec: BenchmarkSpec) -> None:
         else:
             for _ in range(settings.repeats):
                 engine.round()
-            speed = _speed(spec, runner, engine, runner.memory_mb() or peak_memory_mb())
-    speed.write(SPEED)
+            speed = _speed(spec, folder, runner, engine, runner.memory_mb() or peak_memory_mb())
+    speed.write(workspace.path(SPEED))
 
 
-def _speed(spec: BenchmarkSpec, runner: Runner, timer: Timer, memory_mb: float) -> Speed:
-    size = sum(path.stat().st_size for path in folder_files(ENGINE).values())
+def _speed(spec: BenchmarkSpec, folder: Path, runner: Runner, timer: Timer, memory_mb: float) -> Speed:
+    size = sum(path.stat().st_size for path in folder_files(folder).values())
     return Speed(
         **vars(timer.rates()),
         threads=runner.threads,
@@ -47,7 +49,7 @@ def _speed(spec: BenchmarkSpec, runner: Runner, timer: Timer, memory_mb: float) 
     )
 
 
-def _baseline(original: Original, engine: Runner) -> Runner:
+def _baseline(folder: Path, original: Original, engine: Runner) -> Runner:
     import torch
 
     from pipeline.models.loading import load_model
@@ -56,7 +58,7 @@ def _baseline(original: Original, engine: Runner) -> Runner:
     if engine.threads:
         torch.set_num_threads(engine.threads)
     try:
-        model = load_model(MODEL, original.dtype, original.device, trust_remote_code=original.trust_remote_code)
+        model = load_model(folder, original.dtype, original.device, trust_remote_code=original.trust_remote_code)
     except torch.OutOfMemoryError as error:
         raise UnsupportedError(
             "The original model does not fit on the GPU beside the engine, so the two cannot be timed in turn.",

@@ -5,17 +5,17 @@ import numpy as np
 from pipeline.engines.registry import engine
 from pipeline.quantization.export import CalibrateJob, calibrate
 from pipeline.specs import CalibrateSpec
-from pipeline.workspace import CALIBRATED, CALIBRATION_TOKENS, MODEL, adapter_folders, output
+from pipeline.workspace import CALIBRATED, CALIBRATION_TOKENS, MODEL, Workspace, output
 
 
-def run(spec: CalibrateSpec) -> None:
-    with output(CALIBRATED) as folder:
+def run(spec: CalibrateSpec, workspace: Workspace) -> None:
+    with output(workspace.path(CALIBRATED)) as folder:
         job = CalibrateJob(
-            model=MODEL,
+            model=workspace.path(MODEL),
             output=folder,
             recipe=spec.recipe,
-            windows=np.load(CALIBRATION_TOKENS).tolist(),
-            merged_adapters=adapter_folders("merged"),
+            windows=np.load(workspace.path(CALIBRATION_TOKENS)).tolist(),
+            merged_adapters=workspace.adapter_folders("merged"),
             requirements=spec.requirements,
             dtype=spec.original.dtype,
             device=spec.original.device,

@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from pipeline.console import log
-from pipeline.errors import ConfigError, InputError
-from pipeline.experiments.lockfile import declared_stages
-from pipeline.files import read_json, write_json
+from pipeline.errors import ConfigError, EnginesmithError, InputError
+from pipeline.experiments.lockfile import declared_stages, declared_targets
+from pipeline.files import read_json, remove, write_json
 from pipeline.goldens.approval import GOLDENS
 from pipeline.graph import CACHED, DISPOSABLE, downstream, inlined
 from pipeline.planning.inputs import EVERY_FILE, Inputs
@@ -18,7 +20,19 @@ from pipeline.planning.plan import Plan, make_plan
 from pipeline.planning.resources import estimate, shortages
 from pipeline.publishing import finish_replacing
 from pipeline.sources.locations import home_root, locate
-from pipeline.workspace import ARTIFACTS, CONF, INPUTS, MEMO, OVERRIDES, PARAMS, PIPELINE, REVISIONS, SPECS
+from pipeline.workspace import (
+    ARTIFACTS,
+    CONF,
+    INPUTS,
+    MEMO,
+    OVERRIDES,
+    PARAMS,
+    PIPELINE,
+    REVISIONS,
+    TARGET_CONFIGS,
+    UNNAMED,
+    Workspace,
+)
 
 _SHOWN = 6
 _LARGE_GB = 5
@@ -37,44 +51,81 @@ def run() -> None:
     revisions: dict[str, str] = {}
     for path in (home_root() / REVISIONS, REVISIONS):
         revisions |= read_json(path) if path.exists() else {}
-    pins = Pins(revisions, home_root() / MEMO)
     for folder in locate(GOLDENS).glob("*/*"):
         finish_replacing(folder)
+    targets = declared_targets()
+    _check_declared(targets, settled.targets)
+    warnings = [f"An override switches a limit off: {one}" for one in settled.overrides if one.endswith(_SWITCHING_OFF)]
+    for workspace in targets:
+        remove(workspace.refusal)
+        try:
+            _configure(workspace, settled.of(workspace.target), Pins(revisions, home_root() / MEMO), warnings)
+        except EnginesmithError as error:
+            if targets == [UNNAMED]:
+                raise
+            _refuse(workspace, error)
+
+
+def _check_declared(targets: list[Workspace], configured: Collection[str]) -> None:
+    """DVC has read dvc.yaml by now, so this run cannot gain a stage."""
+    declared = [workspace.target for workspace in targets if workspace.target]
+    for name in (name for name in configured if name not in declared):
+        raise ConfigError(
+            f"dvc.yaml has no stages for {TARGET_CONFIGS}/{name}.yaml.", f"Run `enginesmith target add {name}`."
+        )
+    for name in (name for name in declared if name not in configured):
+        raise ConfigError(
+            f"dvc.yaml has the target {name}, but there is no {TARGET_CONFIGS}/{name}.yaml.",
+            f"Restore that file, or run `enginesmith target remove {name}`.",
+        )
+
+
+def _refuse(workspace: Workspace, error: EnginesmithError) -> None:
+    """What this machine lacks for one target stops that target alone, at its first stage. Its specs stay."""
+    problem = f"The target {workspace.name} cannot be built: {error.problem}"
+    if isinstance(error, ConfigError):
+        raise ConfigError(problem, error.remedy) from error
+    log.warning("%s", EnginesmithError(problem, error.remedy))
+    write_json(workspace.refusal, [problem, error.remedy])
+    for path in (path for path in map(workspace.spec, CACHED) if not path.exists()):
+        write_json(path, {})  # or else DVC would stop before the stage can tell why
+
+
+def _configure(workspace: Workspace, params: dict[str, Any], pins: Pins, warnings: list[str]) -> None:
     try:
-        refuse_settings_in_outputs(settled.params, DISPOSABLE)
-        off = [f"An override switches a limit off: {one}" for one in settled.overrides if one in _SWITCHING_OFF]
-        plan = make_plan(settled.params, CONF, pins, warnings=off)
+        refuse_settings_in_outputs(params, DISPOSABLE)
+        plan = make_plan(params, CONF, pins, warnings=warnings, workspace=workspace)
     except ConfigError as error:
-        raise _with_places(error, settled.params) from error
-    declared = declared_stages(PIPELINE)
+        raise _with_places(error, params) from error
+    declared = list(CACHED) if workspace.target else declared_stages(PIPELINE)
     specs = {stage: spec.plain() for stage, spec in plan.specs_for(declared).items()}
     folders = pins.folders | {locate(plan.specs["report"].plain()["approved_folder"]): EVERY_FILE}
     refuse_files_in_outputs([*config_files(CONF), *folders, *pins.files], DISPOSABLE)
-    write_json(REVISIONS, revisions)
+    write_json(REVISIONS, pins.revisions)
     for warning in plan.warnings:
         log.warning("%s", warning)
     if plan.evaluates_on_calibration_text:
         log.warning("quantize.calib.source and evaluate.source start with the same text, so the KL will look too good.")
     recipe = plan.target.recipe
     group = f" in groups of {recipe.group_size}" if recipe.group_size else ""
-    log.info("Target: %s, %s%s, on %s", plan.name, recipe.format, group, plan.target.options.name)
-    changed = [stage for stage, spec in specs.items() if _write_spec(stage, spec)]
-    Inputs.of(settled.params, specs, pins.files, folders).write(INPUTS)
+    label = f"Target {workspace.target}" if workspace.target else "Target"
+    log.info("%s: %s, %s%s, on %s", label, plan.name, recipe.format, group, plan.target.options.name)
+    changed = [stage for stage, spec in specs.items() if _write_spec(workspace.spec(stage), spec)]
+    Inputs.of(params, specs, pins.files, folders).write(workspace.path(INPUTS))
     if changed:
         _check_resources(plan, changed, declared)
 
 
-def _write_spec(stage: str, spec: dict[str, Any]) -> bool:
-    path = SPECS / f"{stage}.json"
+def _write_spec(path: Path, spec: dict[str, Any]) -> bool:
     try:
         old = read_json(path)
     except InputError:
         old = None  # missing or damaged
     write_json(path, spec)
-    if old is not None and old != spec:
+    if old and old != spec:
         changes = _changes(old, spec, "")
         more = f", and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
-        log.info("  %s changed: %s%s", stage, ", ".join(changes[:_SHOWN]), more)
+        log.info("  %s changed: %s%s", path.stem, ", ".join(changes[:_SHOWN]), more)
     return old != spec
 
 

@@ -8,11 +8,11 @@ from pipeline.sources.fetching import fetch
 from pipeline.sources.identity import network_identity
 from pipeline.sources.repository import local_files
 from pipeline.specs import DownloadSpec
-from pipeline.workspace import MODEL, WEIGHTS, output
+from pipeline.workspace import MODEL, WEIGHTS, Workspace, output
 
 
-def run(spec: DownloadSpec) -> None:
-    with output(MODEL) as folder:
+def run(spec: DownloadSpec, workspace: Workspace) -> None:
+    with output(workspace.path(MODEL)) as folder:
         fetch(spec.model, folder)
         local_files(folder)
         write_json(folder / WEIGHTS.name, network_identity(spec.model, folder))

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline import workspace
 from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import working
@@ -26,18 +25,18 @@ from pipeline.results import NotRun
 from pipeline.specs import EvaluateSpec, Original
 from pipeline.text.source_tokenizer import source_end_ids, source_tokenizer
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.workspace import CHECKPOINT, ENGINE, KL_PLOT, LAYER_PLOT, MODEL, QUALITY, REFERENCE, WORK
+from pipeline.workspace import CHECKPOINT, ENGINE, KL_PLOT, LAYER_PLOT, MODEL, QUALITY, REFERENCE, WORK, Workspace
 
 _SCRATCH = WORK / "simulation"
 
 
-def run(spec: EvaluateSpec) -> None:
-    manifest = running_manifest(ENGINE, spec.run_time)
-    tokenizer = Tokenizer.read(ENGINE)
+def run(spec: EvaluateSpec, workspace: Workspace) -> None:
+    manifest = running_manifest(workspace.path(ENGINE), spec.run_time)
+    tokenizer = Tokenizer.read(workspace.path(ENGINE))
     golden = workspace.golden_folder()
     batches = read_batches(golden)
-    fidelity = _fidelity(spec.original, spec.far_length, manifest) if spec.original else None
-    open_runner = partial(open_engine, ENGINE, run_time=spec.run_time)
+    fidelity = _fidelity(workspace, spec.original, spec.far_length, manifest) if spec.original else None
+    open_runner = partial(open_engine, workspace.path(ENGINE), run_time=spec.run_time)
     ways = engine(manifest.engine).other_ways(parse_options(manifest.options), manifest.model)
     others = {name: partial(open_runner, run_time=spec.run_time | way, verify=False) for name, way in ways.items()}
     try:
@@ -45,27 +44,29 @@ def run(spec: EvaluateSpec) -> None:
     finally:
         shutil.rmtree(_SCRATCH, ignore_errors=True)
     with working("Checking the tokenizer"):
-        measured.results += _check_text(spec, manifest, tokenizer, batches, measured.end_ids)
+        measured.results += _check_text(spec, workspace, manifest, tokenizer, batches, measured.end_ids)
     if conversation := read_conversation(golden):
         measured.note(conversation=conversation["metrics"])
-    write_json(KL_PLOT, measured.kl_plot)
-    write_json(LAYER_PLOT, measured.layer_plot)
-    measured.quality().write(QUALITY)
+    write_json(workspace.path(KL_PLOT), measured.kl_plot)
+    write_json(workspace.path(LAYER_PLOT), measured.layer_plot)
+    measured.quality().write(workspace.path(QUALITY))
 
 
-def _fidelity(original: Original, far_length: int | None, manifest: Manifest) -> Fidelity:
+def _fidelity(workspace: Workspace, original: Original, far_length: int | None, manifest: Manifest) -> Fidelity:
     def load_original(dtype: str, device: str, merged: Sequence[Path]) -> Any:
-        model = load_model(MODEL, dtype, device, trust_remote_code=original.trust_remote_code)
+        model = load_model(workspace.path(MODEL), dtype, device, trust_remote_code=original.trust_remote_code)
         return merge_adapters(model, merged)
 
     declared = engine(manifest.engine)
+    checkpoint = workspace.path(CHECKPOINT)
+    own_format = declared.own_format(manifest.options)
     longest = max(manifest.limits.max_input_len, manifest.limits.max_seq_len - 1)
     return Fidelity(
-        reference=REFERENCE,
+        reference=workspace.path(REFERENCE),
         load_original=load_original,
         merged_adapters=workspace.adapter_folders("merged"),
-        checkpoint=Checkpoint(CHECKPOINT) if CheckpointInfo.read(CHECKPOINT).layout == UNIFIED else None,
-        requantized=declared.requantized(CHECKPOINT, ENGINE) if declared.own_format(manifest.options) else None,
+        checkpoint=Checkpoint(checkpoint) if CheckpointInfo.read(checkpoint).layout == UNIFIED else None,
+        requantized=declared.requantized(checkpoint, workspace.path(ENGINE)) if own_format else None,
         adapters=workspace.adapter_folders("runtime"),
         far_length=longest if far_length is None else min(far_length, longest),
         dtype=original.dtype,
@@ -75,16 +76,22 @@ def _fidelity(original: Original, far_length: int | None, manifest: Manifest) ->
 
 
 def _check_text(
-    spec: EvaluateSpec, manifest: Manifest, tokenizer: Tokenizer, batches: list[Batch], end_ids: tuple[int, ...]
+    spec: EvaluateSpec,
+    workspace: Workspace,
+    manifest: Manifest,
+    tokenizer: Tokenizer,
+    batches: list[Batch],
+    end_ids: tuple[int, ...],
 ) -> Iterator[Result]:
-    source = source_tokenizer(MODEL, spec.tokenizer)
-    expected_ends = source_end_ids(MODEL, source, spec.tokenizer)
+    model = workspace.path(MODEL)
+    source = source_tokenizer(model, spec.tokenizer)
+    expected_ends = source_end_ids(model, source, spec.tokenizer)
     if spec.adapter_tokenizer:
         source = source_tokenizer(workspace.first_adapter(), spec.tokenizer)
         expected_ends |= source_end_ids(workspace.first_adapter(), source, spec.tokenizer)
     yield text.check_end_ids(end_ids, expected_ends)
     yield from text.check_text(tokenizer, source, batches)
-    if opening := engine(manifest.engine).embedded_text(ENGINE):
+    if opening := engine(manifest.engine).embedded_text(workspace.path(ENGINE)):
         with opening as embedded:
             if embedded:
                 yield text.check_embedded(embedded, source, end_ids)

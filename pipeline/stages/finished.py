@@ -25,7 +25,7 @@ from pipeline.workspace import (
     TASK_SCORES,
     TASKS,
     VERDICT,
-    golden_folder,
+    Workspace,
 )
 
 _SHIPPED_STAGES = ("build", "golden", "evaluate", "tasks", "benchmark", "report")
@@ -33,6 +33,7 @@ _SHIPPED_STAGES = ("build", "golden", "evaluate", "tasks", "benchmark", "report"
 
 @dataclass(frozen=True)
 class Build:
+    workspace: Workspace
     manifest: Manifest  # with the run-time options that it was measured with
     verdict: Verdict
     golden: Path
@@ -46,37 +47,41 @@ class Build:
             raise ArtifactError("The build changed while it was being copied.", "Try again when `dvc repro` has ended.")
 
 
-def finished_build() -> Build:
+def finished_build(workspace: Workspace) -> Build:
     """Refuses a workspace whose engine, goldens, metrics and verdict are not all from one run."""
     if not Path(LOCK).exists():
         raise ArtifactError("Nothing has been built here.", "Run `dvc repro` at the top of a project.")
-    hashes = checked_outputs()
-    if stage := unfinished_stage(read_workspace):
+    hashes = checked_outputs(workspace)
+    if stage := unfinished_stage(read_workspace, workspace.stage("report")):
         raise ArtifactError(f"The last run did not finish: {stage} is out of date.", "Run `dvc repro`.")
-    needed = {"build": ENGINE, "golden": GOLDEN, "report": REPORT} | ({"tasks": TASKS} if has_tasks() else {})
-    if absent := [folder for folder in needed.values() if not folder.is_dir()]:
-        raise ArtifactError(f"{absent[0]} is missing.", f"Run `dvc pull {' '.join(needed)}`, or `dvc repro`.")
-    spec = GoldenSpec.read("golden")
-    manifest = read_manifest(ENGINE).with_options(spec.run_time)
+    needed = {"build": ENGINE, "golden": GOLDEN, "report": REPORT} | ({"tasks": TASKS} if has_tasks(workspace) else {})
+    if absent := [folder for folder in map(workspace.path, needed.values()) if not folder.is_dir()]:
+        stages = " ".join(map(workspace.stage, needed))
+        raise ArtifactError(f"{absent[0]} is missing.", f"Run `dvc pull {stages}`, or `dvc repro`.")
+    spec = GoldenSpec.read("golden", workspace)
+    manifest = read_manifest(workspace.path(ENGINE)).with_options(spec.run_time)
     settings = spec.golden.plain() | {"conversation": spec.conversation and spec.conversation.plain()}
     kernels = engine(manifest.engine).kernels(parse_options(manifest.options))
     approval = describe_build(spec.name, manifest, spec.hardware | manifest.toolchain | kernels, settings)
-    approved_folder = Path(ReportSpec.read("report").approved_folder)
-    return Build(manifest, Verdict.read(VERDICT), golden_folder(), approval, approved_folder, hashes)
+    approved_folder = Path(ReportSpec.read("report", workspace).approved_folder)
+    verdict = Verdict.read(workspace.path(VERDICT))
+    return Build(workspace, manifest, verdict, workspace.golden_folder(), approval, approved_folder, hashes)
 
 
-def has_tasks() -> bool:
-    return TASK_SCORES.exists() and bool(read_json(TASK_SCORES))
+def has_tasks(workspace: Workspace) -> bool:
+    scores = workspace.path(TASK_SCORES)
+    return scores.exists() and bool(read_json(scores))
 
 
-def checked_outputs() -> dict[str, str]:
+def checked_outputs(workspace: Workspace) -> dict[str, str]:
     """The hashes in dvc.lock of what is shipped. Refuses any such output that is present with other content."""
-    hashes = locked_outputs(_SHIPPED_STAGES)
+    hashes = locked_outputs(set(map(workspace.stage, _SHIPPED_STAGES)))
     names = differing(hashes, OUTPUT_MEMO)
     if damaged := [name for name in names if distrust(name, hashes[name])]:
+        stages = " ".join(map(workspace.stage, ("build", "golden", "report")))
         raise ArtifactError(
             f"{damaged[0]} is damaged, in DVC's cache too.",
-            "Run `dvc repro` to make it again, or `dvc pull --force build golden report` if it was pushed.",
+            f"Run `dvc repro` to make it again, or `dvc pull --force {stages}` if it was pushed.",
         )
     if names:
         raise ArtifactError(
@@ -91,12 +96,12 @@ def changes_since(build: Build) -> list[str]:
 
     Code, libraries and hardware do not count, nor does a file that is absent: a clone may have only the outputs.
     """
-    inputs = Inputs.read(INPUTS)
+    inputs = Inputs.read(build.workspace.path(INPUTS))
     changes = [change for change in inputs.changes(MEMO) if change.how != GONE]
     approved = [change for change in changes if change.path.is_relative_to(build.approved_folder)]
     if approved and _is_approved(build):
         changes = [change for change in changes if change not in approved]
-    sections = changed_sections(inputs, environment=True)
+    sections = changed_sections(inputs, build.workspace, environment=True)
     return [f"the settings under `{section}` have changed" for section in sections] + list(map(str, changes))
 
 

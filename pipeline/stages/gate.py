@@ -5,18 +5,20 @@ import os
 from pipeline.console import log
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
-from pipeline.workspace import REPORT, SUMMARY, VERDICT
+from pipeline.workspace import REPORT, SUMMARY, VERDICT, Workspace
 
 
-def run() -> None:
-    verdict = read_json(VERDICT)
-    log.info("\n%s", SUMMARY.read_text("utf-8").rstrip())
+def run(workspace: Workspace) -> None:
+    verdict = read_json(workspace.path(VERDICT))
+    log.info("\n%s", workspace.path(SUMMARY).read_text("utf-8").rstrip())
     if verdict["passed"]:
         log.info("  verdict passed%s\n", "" if verdict["fidelity_measured"] else "; fidelity was not measured")
         return
-    problem = "The verdict is FAILED:" + "".join(f"\n  - {reason}" for reason in verdict["reasons"])
+    subject = f"The verdict of {workspace.target}" if workspace.target else "The verdict"
+    problem = f"{subject} is FAILED:" + "".join(f"\n  - {reason}" for reason in verdict["reasons"])
     # DVC records no experiment after a failed stage, and a sweep wants its bad points too.
     if "DVC_EXP_NAME" in os.environ:
         log.warning("%s", problem)
         return
-    raise ArtifactError(problem, f"See {REPORT}/index.html. The thresholds are under `gate` in conf/config.yaml.")
+    page = workspace.path(REPORT) / "index.html"
+    raise ArtifactError(problem, f"See {page}. The thresholds are under `gate` in conf/config.yaml.")

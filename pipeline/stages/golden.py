@@ -7,16 +7,16 @@ from pipeline.goldens.conversation import make_conversation_golden
 from pipeline.specs import GoldenSpec
 from pipeline.text.prompts import read_prompts, read_turns
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.workspace import ENGINE, GOLDEN, output
+from pipeline.workspace import ENGINE, GOLDEN, Workspace, output
 
 
-def run(spec: GoldenSpec) -> None:
+def run(spec: GoldenSpec, workspace: Workspace) -> None:
     with (
         working("Generating the goldens"),
-        output(GOLDEN) as folder,
-        open_engine(ENGINE, run_time=spec.run_time) as runner,
+        output(workspace.path(GOLDEN)) as folder,
+        open_engine(workspace.path(ENGINE), run_time=spec.run_time) as runner,
     ):
-        tokenizer = Tokenizer.read(ENGINE)
+        tokenizer = Tokenizer.read(workspace.path(ENGINE))
         prompts = read_prompts(spec.golden.prompts, runner.end_ids[0])
         make_goldens(runner, tokenizer, prompts, spec.golden, folder / spec.name)
         if (talk := spec.conversation) and talk.source:

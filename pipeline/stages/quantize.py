@@ -3,18 +3,18 @@
 from pipeline.quantization.finishing import finish_checkpoint
 from pipeline.specs import QuantizeSpec
 from pipeline.text.tokenizer_import import configured_end_ids, configured_tokenizer
-from pipeline.workspace import CALIBRATED, CHECKPOINT, MODEL, adapter_folders, output
+from pipeline.workspace import CALIBRATED, CHECKPOINT, MODEL, Workspace, output
 
 
-def run(spec: QuantizeSpec) -> None:
-    tokenizer = configured_tokenizer(MODEL, spec.tokenizer)
-    with output(CHECKPOINT) as folder:
+def run(spec: QuantizeSpec, workspace: Workspace) -> None:
+    tokenizer = configured_tokenizer(workspace.path(MODEL), spec.tokenizer)
+    with output(workspace.path(CHECKPOINT)) as folder:
         finish_checkpoint(
-            CALIBRATED,
+            workspace.path(CALIBRATED),
             folder,
-            model=MODEL,
-            merged_adapters=adapter_folders("merged"),
+            model=workspace.path(MODEL),
+            merged_adapters=workspace.adapter_folders("merged"),
             recipe=spec.recipe,
             tokenizer=tokenizer,
-            end_ids=configured_end_ids(MODEL, tokenizer, spec.tokenizer),
+            end_ids=configured_end_ids(workspace.path(MODEL), tokenizer, spec.tokenizer),
         )

@@ -8,17 +8,17 @@ from pipeline.specs import ReferenceSpec, ReferenceWork
 from pipeline.stages.original import open_original
 from pipeline.stages.original_text import original_tokenizer
 from pipeline.text.prompts import read_prompts
-from pipeline.workspace import RECORDING, REFERENCE, output
+from pipeline.workspace import RECORDING, REFERENCE, Workspace, output
 
 
-def run(spec: ReferenceSpec) -> None:
-    with output(REFERENCE) as folder:
-        link_files(RECORDING, folder)
+def run(spec: ReferenceSpec, workspace: Workspace) -> None:
+    with output(workspace.path(REFERENCE)) as folder:
+        link_files(workspace.path(RECORDING), folder)
         if spec.work:
-            _answer(spec.work, folder)
+            _answer(workspace, spec.work, folder)
 
 
-def _answer(work: ReferenceWork, folder: Path) -> None:
-    tokenizer, ends = original_tokenizer(work.tokenizer, of_adapter=work.adapter_tokenizer)
+def _answer(workspace: Workspace, work: ReferenceWork, folder: Path) -> None:
+    tokenizer, ends = original_tokenizer(workspace, work.tokenizer, of_adapter=work.adapter_tokenizer)
     prompts = read_prompts(work.golden.prompts, ends[0])
-    record_answers(open_original(work.original, ends), tokenizer, prompts, work.golden, folder)
+    record_answers(open_original(workspace, work.original, ends), tokenizer, prompts, work.golden, folder)

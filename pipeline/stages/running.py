@@ -12,29 +12,32 @@ from filelock import FileLock, Timeout
 
 from pipeline.console import log, noise_to
 from pipeline.files import read_json, remove
-from pipeline.graph import STAGES, Stage
+from pipeline.graph import OVERVIEW_STAGE, STAGES, Stage
 from pipeline.stages.guards import guarded, run_by_dvc
 from pipeline.stages.rollback import provisional
-from pipeline.workspace import LOGS, SPECS, WORK
+from pipeline.stages.sharing import take_from_another_target
+from pipeline.workspace import LOGS, UNNAMED, WORK, Workspace
 
 _DVC_LOCK = Path(".dvc/tmp/lock")
 
 
-def run_stage(name: str) -> None:
+def run_stage(name: str, workspace: Workspace = UNNAMED) -> None:
     # Importing torch and transformers makes millions of objects that live to the end; looking at them is wasted.
     gc.set_threshold(200_000, 20, 50)
-    stage = STAGES[name]
-    with _alone(), noise_to(LOGS / f"{name}.log"), provisional(name), guarded(name):
-        if stage.spec:
-            _run_with_spec(stage, read_json(SPECS / f"{name}.json"))
-        else:
+    stage = (STAGES | {OVERVIEW_STAGE.name: OVERVIEW_STAGE})[name]
+    with _alone(), noise_to(LOGS / f"{workspace.stage(name)}.log"), provisional(name), guarded(name, workspace):
+        if name == "gate":
+            _module(stage).run(workspace)
+        elif not stage.spec:
             _module(stage).run()
+        elif not (run_by_dvc() and take_from_another_target(stage, workspace)):
+            _run_with_spec(stage, read_json(workspace.spec(name)), workspace)
     if run_by_dvc():
         _wait_for_other_dvc_commands()
     gc.freeze()
 
 
-def _run_with_spec(stage: Stage, plain: dict[str, Any]) -> None:
+def _run_with_spec(stage: Stage, plain: dict[str, Any], workspace: Workspace) -> None:
     """An older dvc.yaml knows nothing of the stages in `runs`, so their outputs are not left behind."""
     from pipeline import specs
 
@@ -42,9 +45,9 @@ def _run_with_spec(stage: Stage, plain: dict[str, Any]) -> None:
     earlier = [other for other in STAGES.values() if other.name in spec.runs]
     try:
         for other in earlier:
-            _run_with_spec(other, spec.runs[other.name])
+            _run_with_spec(other, spec.runs[other.name], workspace)
             gc.collect()
-        _module(stage).run(spec)
+        _module(stage).run(spec, workspace)
     finally:
         for path in (path for other in earlier for path in other.writes):
             remove(path)

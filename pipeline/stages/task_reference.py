@@ -5,17 +5,17 @@ from pathlib import Path
 from pipeline.files import write_json
 from pipeline.specs import TaskReferenceSpec, TaskWork
 from pipeline.tasks.layout import INDEX, ORIGINAL_ANSWERS
-from pipeline.workspace import TASK_REFERENCE, output
+from pipeline.workspace import TASK_REFERENCE, Workspace, output
 
 
-def run(spec: TaskReferenceSpec) -> None:
-    with output(TASK_REFERENCE) as folder:
+def run(spec: TaskReferenceSpec, workspace: Workspace) -> None:
+    with output(workspace.path(TASK_REFERENCE)) as folder:
         write_json(folder / INDEX, {"count": len(spec.work.suite.sources) if spec.work else 0})
         if spec.work:
-            _answer(spec.work, folder)
+            _answer(workspace, spec.work, folder)
 
 
-def _answer(work: TaskWork, folder: Path) -> None:
+def _answer(workspace: Workspace, work: TaskWork, folder: Path) -> None:
     """A run without tasks imports none of this."""
     from pipeline.stages.original import open_original
     from pipeline.stages.original_text import original_tokenizer
@@ -24,6 +24,6 @@ def _answer(work: TaskWork, folder: Path) -> None:
 
     write_suite(work.suite, folder)
     if work.original:
-        tokenizer, ends = original_tokenizer(work.tokenizer, of_adapter=work.adapter_tokenizer)
-        runner = open_original(work.original, ends)
+        tokenizer, ends = original_tokenizer(workspace, work.tokenizer, of_adapter=work.adapter_tokenizer)
+        runner = open_original(workspace, work.original, ends)
         write_answers(folder / ORIGINAL_ANSWERS, answer_suite(folder, runner, tokenizer))

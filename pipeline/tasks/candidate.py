@@ -1,12 +1,15 @@
 """A model as a task sees it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from pipeline.console import track
 from pipeline.errors import InputError
 from pipeline.runtime.likelihood import Logprob
 from pipeline.runtime.runner import Prompt, Runner, Sampling
+from pipeline.text.chats import Chat
 from pipeline.text.tokenizer import Tokenizer
 
 NEW_TOKENS = 256  # where nothing says otherwise, as in `chat` and in the harness
@@ -16,16 +19,43 @@ NEW_TOKENS = 256  # where nothing says otherwise, as in `chat` and in the harnes
 class Question:
     where: str  # for errors
     ids: Sequence[int]
+    # For a model that takes text: the conversation that `ids` encode, and the texts that end an answer.
+    chat: Chat | None = None
+    stops: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Candidate:
-    runner: Runner
+class Candidate(ABC):
     tokenizer: Tokenizer
-    adapter: int
+    end_ids: Sequence[int]
+    vocab_size: int
     positions: int  # the most tokens of a question and its answer
 
-    def generate(self, questions: Sequence[Question], samplings: Sequence[Sampling], label: str) -> list[list[int]]:
+    @abstractmethod
+    def write(self, questions: Sequence[Question], samplings: Sequence[Sampling], label: str) -> list[str]:
+        """The answers, without their end tokens."""
+
+    @abstractmethod
+    def logprobs(self, questions: Sequence[Question], endings: Sequence[Sequence[int]], label: str) -> list[Logprob]:
+        """Raises NoLogitsError if this model cannot tell them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerCandidate(Candidate):
+    runner: Runner
+    adapter: int
+
+    @classmethod
+    def of(cls, runner: Runner, tokenizer: Tokenizer, adapter: int, positions: int) -> Self:
+        sizes = {"vocab_size": runner.vocab_size, "positions": positions}
+        return cls(runner=runner, adapter=adapter, tokenizer=tokenizer, end_ids=runner.end_ids, **sizes)
+
+    def write(self, questions: Sequence[Question], samplings: Sequence[Sampling], label: str) -> list[str]:
+        # An end token need not be a special one, which decoding would leave out.
+        answers = self._generate(questions, samplings, label)
+        return [self.tokenizer.decode([token for token in answer if token not in self.end_ids]) for answer in answers]
+
+    def _generate(self, questions: Sequence[Question], samplings: Sequence[Sampling], label: str) -> list[list[int]]:
         """Each batch has one sampling, and questions of like length."""
         alike: dict[Sampling, list[int]] = {}
         for index in sorted(range(len(questions)), key=lambda index: len(questions[index].ids)):

@@ -32,7 +32,7 @@ class HarnessModel(TemplateLM):
     @property
     def eot_token_id(self) -> int:
         end = self._tokenizer.special_id("eos_token")
-        return self._candidate.runner.end_ids[0] if end is None else end
+        return self._candidate.end_ids[0] if end is None else end
 
     @property
     def prefix_token_id(self) -> int:
@@ -83,11 +83,10 @@ class HarnessModel(TemplateLM):
         samplings = [self._sampling(own, seed) for seed, own in enumerate(settings)]
         contexts = [self.tok_encode(request.args[0]) for request in requests]
         questions = self._cut(contexts, [sampling.max_new_tokens for sampling in samplings])
-        answers = self._candidate.generate(questions, samplings, self._label)
-        return [
-            postprocess_generated_text(self._tokenizer.decode(answer), own["until"], None)
-            for answer, own in zip(answers, settings, strict=True)
-        ]
+        stops = [[text for text in own["until"] if text] for own in settings]
+        questions = [replace(question, stops=own) for question, own in zip(questions, stops, strict=True)]
+        answers = self._candidate.write(questions, samplings, self._label)
+        return [postprocess_generated_text(answer, own, None) for answer, own in zip(answers, stops, strict=True)]
 
     def _cut(self, contexts: Sequence[list[int]], further: Sequence[int]) -> list[Question]:
         """Each context loses its start, as far as needed to leave room for so many further tokens."""
@@ -130,5 +129,5 @@ class HarnessModel(TemplateLM):
     @cached_property
     def _pieces(self) -> list[str]:
         backend = self._tokenizer.backend
-        tokens = range(min(backend.get_vocab_size(), self._candidate.runner.vocab_size))
+        tokens = range(min(backend.get_vocab_size(), self._candidate.vocab_size))
         return backend.decode_batch([[token] for token in tokens], skip_special_tokens=False)

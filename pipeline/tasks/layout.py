@@ -14,5 +14,5 @@ def require_harness(task: str) -> None:
     if not machine.version(HARNESS):
         raise UnsupportedError(
             f"{task} needs lm-evaluation-harness, which is not installed.",
-            "Run `make install EXTRAS=tasks`, or `pip install lm-eval==0.4.13`.",
+            f"Run `{machine.install_command('tasks', 'lm-eval==0.4.13')}`.",
         )

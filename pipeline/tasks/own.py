@@ -1,21 +1,33 @@
 """Puts the records of a task file to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from pipeline.errors import NoLogitsError
 from pipeline.runtime.runner import Sampling
 from pipeline.tasks.answers import Answer
 from pipeline.tasks.candidate import NEW_TOKENS, Candidate, Question
 from pipeline.tasks.records import TaskRecord
 from pipeline.text.chats import content_text
 
+OnUnscored = Callable[[str, str], None]  # is told what was left out for want of log-probabilities, and why
+
 
 def answer_records(
-    records: Sequence[TaskRecord], candidate: Candidate, max_new_tokens: int | None, label: str
+    records: Sequence[TaskRecord],
+    candidate: Candidate,
+    max_new_tokens: int | None,
+    label: str,
+    on_unscored: OnUnscored | None = None,
 ) -> list[Answer]:
     written = [record for record in records if not record.choices]
     chosen = [record for record in records if record.choices]
     texts = dict(zip(map(id, written), _write(written, candidate, max_new_tokens or NEW_TOKENS, label), strict=True))
-    texts |= zip(map(id, chosen), _choose(chosen, candidate, label), strict=True)
+    try:
+        texts |= zip(map(id, chosen), _choose(chosen, candidate, label), strict=True)
+    except NoLogitsError as error:
+        if not on_unscored:
+            raise
+        on_unscored(f"the {len(chosen)} records of {label} that have `choices`", error.problem)
     several_files = len({record.where.rpartition(", ")[0] for record in records}) > 1
     return [
         Answer(
@@ -27,19 +39,18 @@ def answer_records(
             score=float(record.test(texts[id(record)])),
         )
         for record in records
+        if id(record) in texts
     ]
 
 
 def _write(records: Sequence[TaskRecord], candidate: Candidate, new_tokens: int, label: str) -> list[str]:
     tokenizer = candidate.tokenizer.for_chat()
-    questions = [Question(record.where, tokenizer.encode_chat(**record.chat.plain())) for record in records]
+    questions = [
+        Question(record.where, tokenizer.encode_chat(**record.chat.plain()), record.chat) for record in records
+    ]
     rooms = (max(candidate.positions - len(question.ids), 1) for question in questions)
     samplings = [Sampling(max_new_tokens=min(new_tokens, room)) for room in rooms]
-    answers = candidate.generate(questions, samplings, label)
-    # An end token need not be a special one, which decoding would leave out.
-    return [
-        tokenizer.decode([token for token in answer if token not in candidate.runner.end_ids]) for answer in answers
-    ]
+    return candidate.write(questions, samplings, label)
 
 
 def _choose(records: Sequence[TaskRecord], candidate: Candidate, label: str) -> list[str]:

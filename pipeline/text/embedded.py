@@ -3,6 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+# Model-written. Another program's tokenizer is held to ours on these.
+SAMPLES = {
+    "English": "The engine's builder didn't stop; THEY'LL run it over the river, twice.",
+    "numbers": "In 2024, 1234567 parts cost $3.50 each   12 (or 0x1F%).",
+    "code": "def f(x):\n\tif x:\r\n        return [x,  x]   # done\n\n\n",
+    "accents": "Où est la façade? Größe, año, Việt.",
+    "combining marks": "cafe\u0301 and A\u030angstro\u0308m",
+    "Cyrillic and Greek": "Река течёт на север. Το ποτάμι κυλά.",
+    "Arabic and Hindi": "النهر يجري شمالا. नदी उत्तर की ओर बहती है।",
+    "Chinese, Japanese and Korean": "你好，世界。川は北へ流れる。강은 북쪽으로 흐른다.",
+    "emoji": "ok 🙂👍🏽 ☃️",
+    "a leading space": " the stone",
+}
+
 
 @dataclass(frozen=True)
 class EmbeddedText:

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline import machine
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.text.chats import CHAT_KEYS
 from pipeline.text.reading import JSON_SUFFIXES, data_suffix, json_records, numbered_lines, read_text
 from pipeline.text.tables import table_rows
 
-PARQUET_REMEDY = "Run `make install EXTRAS=datasets`, or `pip install pyarrow`."
 TABLE_SUFFIXES = (".csv", ".tsv")
 Row = tuple[str, Any]  # where it is, for errors, and a record or a text
 Splitter = Callable[[Path, str], Iterator[Row]]
@@ -61,7 +61,7 @@ def _parquet_rows(path: Path, limit_mb: int) -> Iterator[Row]:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        raise UnsupportedError(f"Reading {path.name} needs pyarrow.", PARQUET_REMEDY) from error
+        raise UnsupportedError(f"Reading {path.name} needs pyarrow.", parquet_remedy()) from error
     try:
         file = pyarrow.parquet.ParquetFile(path)
         if any(file.metadata.row_group(group).total_byte_size > limit_mb << 20 for group in range(file.num_row_groups)):
@@ -72,3 +72,7 @@ def _parquet_rows(path: Path, limit_mb: int) -> Iterator[Row]:
         yield from ((f"{path.name}, row {index}", row) for index, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a Parquet file: {error}", "Fetch or save it again.") from error
+
+
+def parquet_remedy() -> str:
+    return f"Run `{machine.install_command('datasets', 'pyarrow')}`."

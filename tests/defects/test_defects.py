@@ -13,7 +13,7 @@ from pipeline import specs
 from pipeline.graph import CACHED, downstream
 from pipeline.results import Verdict
 from pipeline.stages import configure
-from pipeline.workspace import SUMMARY, VERDICT
+from pipeline.workspace import SUMMARY, UNNAMED, VERDICT
 from tests.defects.catalogue import DEFECTS
 from tests.support import tensorrt_llm_standin as standin
 from tests.support.project import Project
@@ -42,7 +42,9 @@ def on(build, *values, name=None):
 
 def run_stages(names):
     for stage in (stage for stage in CACHED.values() if stage.name in names):
-        importlib.import_module(f"pipeline.stages.{stage.name}").run(getattr(specs, stage.spec).read(stage.name))
+        importlib.import_module(f"pipeline.stages.{stage.name}").run(
+            getattr(specs, stage.spec).read(stage.name), UNNAMED
+        )
     return Verdict.read(VERDICT)
 
 

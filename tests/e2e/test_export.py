@@ -20,7 +20,7 @@ from pipeline.reporting.release import Release, model_card
 from pipeline.results import Loss, NotRun, Quality, Speed
 from pipeline.sources.origin import Origin
 from pipeline.stages.finished import finished_build
-from pipeline.workspace import QUALITY, SPEED
+from pipeline.workspace import QUALITY, SPEED, UNNAMED
 from tests.support.experiments import run
 
 HOSTILE = "=1+1 <img src=x onerror=a> `b` ``` | *c* _d_ [e](f) &amp; \\\n---\n# g"
@@ -111,7 +111,7 @@ def test_an_export_whose_parts_are_from_two_runs_does_not_verify(project, comman
 
 @pytest.fixture
 def release(command):
-    build = finished_build()
+    build = finished_build(UNNAMED)
     return Release(
         engine=Path(),
         manifest=build.manifest,

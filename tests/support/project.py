@@ -49,7 +49,7 @@ class Result:
     @property
     def ran(self):
         """The stages that really ran, apart from the two that always do."""
-        return set(re.findall(r"Running stage '(\w+)'", self.output)) - {"configure", "gate"}
+        return set(re.findall(r"Running stage '([\w-]+)'", self.output)) - {"configure", "gate"}
 
 
 class Project:

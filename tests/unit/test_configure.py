@@ -14,8 +14,8 @@ import yaml
 from pipeline import machine
 from pipeline.cli.main import main
 from pipeline.engines.base import ON_DEMAND
-from pipeline.engines.registry import ENGINES, parse_options
-from pipeline.graph import STAGES, dvc_yaml
+from pipeline.engines.registry import CHOICES, ENGINES, parse_options
+from pipeline.graph import OVERVIEW_STAGE, STAGES, dvc_yaml
 from pipeline.planning.code import Code
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.planning.presets import DEFAULTS, GROUPS, PACKAGED
@@ -156,7 +156,8 @@ def test_a_familys_own_tokenizer_is_in_the_keys_of_that_family_alone(here, zoo):
 def test_the_import_rules_name_every_stage_and_engine():
     rules = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     named = {module for rule in rules for module in rule.get("modules", ())}
-    assert named == {f"pipeline.stages.{name}" for name in STAGES} | {f"pipeline.engines.{name}" for name in ENGINES}
+    stages = {f"pipeline.stages.{name}" for name in (*STAGES, OVERVIEW_STAGE.name)}
+    assert named == stages | {f"pipeline.engines.{name}" for name in CHOICES}
 
 
 def test_a_four_bit_head_of_an_odd_vocabulary_is_refused(here):

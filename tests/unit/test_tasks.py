@@ -17,7 +17,7 @@ from pipeline.runtime.likelihood import Branch, in_batches
 from pipeline.runtime.runner import BASE, Prompt
 from pipeline.tasks import checks
 from pipeline.tasks.answers import Answer, drawn
-from pipeline.tasks.candidate import Candidate
+from pipeline.tasks.candidate import RunnerCandidate
 from pipeline.tasks.own import answer_records
 from pipeline.tasks.pairing import Pairs, p_value, pair_up
 from pipeline.tasks.records import read_records
@@ -125,7 +125,7 @@ def test_answers_are_those_of_transformers_through_its_chat_template(zoo, tmp_pa
         expected += [theirs.decode(answer, skip_special_tokens=True), choices[np.argmin(losses)]]
     folder = zoo.build("openvino", zoo.model())[0]
     with open_engine(folder) as runner:
-        candidate = Candidate(runner=runner, tokenizer=Tokenizer.read(folder), adapter=BASE, positions=256)
+        candidate = RunnerCandidate.of(runner, Tokenizer.read(folder), BASE, 256)
         assert [one.text for one in answer_records(records(tmp_path, *values), candidate, 6, "task")] == expected
         with pytest.raises(InputError, match=r"(?s)line \d+ has .*tasks.max_new_tokens"):
             answer_records(records(tmp_path, *values), candidate, 200, "task")

@@ -63,7 +63,6 @@ class Aoti(Engine[Options]):
         prompt_table=True,
     )
     libraries = ("torch",)
-    install = "pip install torch"
 
     def missing(self, options: Options) -> list[Missing]:
         try:

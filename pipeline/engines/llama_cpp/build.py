@@ -11,10 +11,10 @@ from pipeline.checkpoints.reader import Checkpoint
 from pipeline.console import log, track, working
 from pipeline.engines.jobs import BuildJob
 from pipeline.engines.llama_cpp.adapters import convert_adapters, keep_gains
-from pipeline.engines.llama_cpp.engine import Options
+from pipeline.engines.llama_cpp.engine import ADAPTER_FILE, MODEL_FILE, Options
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS, require_head, rounds_yarn_ramp
-from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, quantize, tensor_types, thread_count
+from pipeline.engines.llama_cpp.library import Model, quantize, tensor_types, thread_count
 from pipeline.engines.llama_cpp.metadata import rope_divisors, write_metadata
 from pipeline.engines.llama_cpp.names import (
     LAYER_EMBEDDING,
@@ -76,11 +76,24 @@ def _write_model(path: Path, checkpoint: Checkpoint, gains: RowGains, vocabulary
         writer.add_name(vocabulary.model_name(info.origin.source.rpartition("/")[2]))
         if info.origin.license:
             writer.add_license(info.origin.license)
+        _write_sampling(writer, info.sampling)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if mostly == "F32" else f"MOSTLY_{mostly}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         write_metadata(writer, decoder)
         vocabulary.write(writer)
         _write_weights(writer, checkpoint, gains, float_type)
+
+
+def _write_sampling(writer: gguf.GGUFWriter, defaults: dict[str, float]) -> None:
+    adders: dict[str, Any] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": lambda value: writer.add_sampling_top_k(int(value)),
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for key, value in defaults.items():
+        adders[key](value)
 
 
 def _write_weights(writer: gguf.GGUFWriter, checkpoint: Checkpoint, gains: RowGains, float_type: str) -> None:

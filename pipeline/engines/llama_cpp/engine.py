@@ -1,5 +1,6 @@
 """What the llama.cpp engine takes."""
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner
     from pipeline.text.embedded import EmbeddedText
 
+MODEL_FILE = "model.gguf"
+ADAPTER_FILE = "adapter.gguf"
+FIRST_ADAPTER = f"lora/0/{ADAPTER_FILE}"
+MODELFILE = "Modelfile"
 BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
 _MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
 GgufType = Literal[
@@ -61,7 +66,7 @@ class LlamaCpp(Engine[Options]):
         attention_sinks=True,
     )
     libraries = ("llama-cpp-python", "gguf")
-    install = "make install EXTRAS=llama-cpp, or pip install gguf llama-cpp-python"
+    extra = "llama-cpp"
 
     def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
         from pipeline.engines.llama_cpp.refusals import require_fit
@@ -136,7 +141,35 @@ class LlamaCpp(Engine[Options]):
         return embedded_text(folder)
 
     def commands(self, manifest: "Manifest") -> list[list[str]]:
-        return [["llama-server", "--model", "model.gguf", "--ctx-size", str(manifest.limits.max_seq_len)]]
+        serve = ["llama-server", "--model", MODEL_FILE, "--ctx-size", str(manifest.limits.max_seq_len), "--jinja"]
+        if manifest.adapters:
+            serve += ["--lora", FIRST_ADAPTER]
+        # Its defaults are a 16-bit cache and flash attention.
+        if (cache := manifest.details["kv_cache_type"].lower()) != "f16":
+            serve += ["--cache-type-k", cache, "--cache-type-v", cache]
+        if not manifest.details["flash_attention"]:
+            serve += ["--flash-attn", "off"]
+        name = re.sub(r"[^a-z0-9]+", "-", manifest.origin.source.rpartition("/")[2].lower()).strip("-")[:60] or "model"
+        return [serve, ["ollama", "create", name, "--file", MODELFILE]]
+
+    def caveats(self, manifest: "Manifest") -> list[str]:
+        caveats = []
+        if len(manifest.adapters) > 1:
+            caveats.append(
+                f"These commands apply only the first adapter, {FIRST_ADAPTER}. For another, put its uid in that "
+                f"path, in the command or in {MODELFILE}."
+            )
+        if differences := manifest.details["tokenizer"]["differs_on"]:
+            caveats.append(
+                f"llama.cpp's tokenizer differs from the model's on: {'; '.join(differences)}. "
+                "`enginesmith serve` uses the model's own."
+            )
+        return caveats
+
+    def export(self, folder: Path, manifest: "Manifest") -> list[str]:
+        from pipeline.engines.llama_cpp.ollama import write_modelfile
+
+        return write_modelfile(folder, manifest)
 
 
 def unfoldable_roles(block: Block) -> list[str]:

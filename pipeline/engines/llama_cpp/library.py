@@ -14,8 +14,6 @@ import psutil
 from pipeline import machine
 from pipeline.errors import ArtifactError
 
-MODEL_FILE = "model.gguf"
-ADAPTER_FILE = "adapter.gguf"
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 _errors: deque[str] = deque(maxlen=4)
 

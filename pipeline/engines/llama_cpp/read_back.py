@@ -15,9 +15,10 @@ from pipeline.checkpoints.allowances import FLOAT, Allowance
 from pipeline.checkpoints.linear import Linear
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.requantized import Requantized
+from pipeline.engines.llama_cpp.engine import MODEL_FILE
 from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
-from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
+from pipeline.engines.llama_cpp.library import Model
 from pipeline.engines.llama_cpp.names import LAYER_EMBEDDING, LAYER_PROJECTION, ROUTED, ROUTER, linear_names
 from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
 from pipeline.engines.llama_cpp.vocabulary import END_KEYS

@@ -9,9 +9,9 @@ import numpy as np
 
 from pipeline.engines.jobs import LORA, OpenJob
 from pipeline.engines.llama_cpp.context import CHUNK, BatchToken, Context
-from pipeline.engines.llama_cpp.engine import Options
+from pipeline.engines.llama_cpp.engine import ADAPTER_FILE, MODEL_FILE, Options
 from pipeline.engines.llama_cpp.layout import LAYOUTS
-from pipeline.engines.llama_cpp.library import ADAPTER_FILE, MODEL_FILE, Model, thread_count
+from pipeline.engines.llama_cpp.library import Model, thread_count
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.runtime.runner import BASE, Runner
 from pipeline.runtime.stepping import Stepper, SteppingRunner

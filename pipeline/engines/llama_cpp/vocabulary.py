@@ -12,8 +12,10 @@ import gguf
 from gguf import TokenType
 
 from pipeline.console import log
-from pipeline.engines.llama_cpp.library import MODEL_FILE, Model
+from pipeline.engines.llama_cpp.engine import MODEL_FILE
+from pipeline.engines.llama_cpp.library import Model
 from pipeline.errors import InputError
+from pipeline.text.embedded import SAMPLES
 from pipeline.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -47,19 +49,6 @@ _PRE_TOKENIZERS = {
 }
 # llama.cpp stops at each of these. The padding token of infill has no other effect.
 END_KEYS = ("eos", "eot", "eom", "fim_pad")
-# Model-written samples.
-SAMPLES = {
-    "English": "The engine's builder didn't stop; THEY'LL run it over the river, twice.",
-    "numbers": "In 2024, 1234567 parts cost $3.50 each   12 (or 0x1F%).",
-    "code": "def f(x):\n\tif x:\r\n        return [x,  x]   # done\n\n\n",
-    "accents": "Où est la façade? Größe, año, Việt.",
-    "combining marks": "cafe\u0301 and A\u030angstro\u0308m",
-    "Cyrillic and Greek": "Река течёт на север. Το ποτάμι κυλά.",
-    "Arabic and Hindi": "النهر يجري شمالا. नदी उत्तर की ओर बहती है।",
-    "Chinese, Japanese and Korean": "你好，世界。川は北へ流れる。강은 북쪽으로 흐른다.",
-    "emoji": "ok 🙂👍🏽 ☃️",
-    "a leading space": " the stone",
-}
 
 
 class Vocabulary:

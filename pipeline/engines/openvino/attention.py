@@ -144,9 +144,25 @@ class AttentionWriter:
         total, new = (ops.gather(ops.shape_of(node), ints(1), ints(0)) for node in (self.writer.mask, self.writer.ids))
         keys = ops.range(ints(0), total, ints(1), "i64")
         queries = ops.range(ops.subtract(total, new), total, ints(1), "i64")
-        distance = ops.subtract(ops.unsqueeze(queries, ints([0, 1, 3])), ops.unsqueeze(keys, ints([0, 1, 2])))
+        queries = ops.unsqueeze(queries, ints([0, 1, 3]))
+        keys = ops.unsqueeze(keys, ints([0, 1, 2]))
         real = ops.unsqueeze(ops.not_equal(self.writer.mask, ints(0)), ints([1, 2]))
-        visible = ops.logical_and(real, ops.greater_equal(distance, ints(0)))
         if window:
-            visible = ops.logical_and(visible, ops.less(distance, ints(window)))
-        return ops.select(visible, floats(0), floats(-1e30))
+            return _window_mask(queries, keys, real, total, window)
+        return _additive(ops.logical_and(real, ops.greater_equal(ops.subtract(queries, keys), ints(0))))
+
+
+def _window_mask(queries: Node, keys: Node, real: Node, total: Node, window: int) -> Node:
+    """Paged attention drops the mask, and finds the window only in these very nodes, idle ones included."""
+
+    def all_of(first: Node, second: Node) -> Node:
+        return ops.bitwise_and(ops.bitwise_and(ops.constant(np.True_), first), second)
+
+    recent = ops.greater(keys, ops.add(queries, ints(-window)))
+    visible = all_of(all_of(recent, ops.less_equal(keys, queries)), real)
+    mask = _additive(ops.broadcast(visible, ints([1, 1, 1, 1]), broadcast_spec="BIDIRECTIONAL"))
+    return ops.slice(mask, ints([0]), ops.unsqueeze(total, ints([0])), ints([1]), ints([3]))
+
+
+def _additive(visible: Node) -> Node:
+    return ops.select(visible, floats(0), floats(-1e30))

@@ -14,5 +14,9 @@ from pipeline.engines.openvino.writer import Writer
 def build(job: BuildJob[Options]) -> dict[str, Any]:
     adapters = load_adapters(job.output, job.info.model, job.adapters)
     writer = Writer(Checkpoint(job.checkpoint), adapters, strict=job.options.strict)
-    ov.save_model(DecoderGraph(writer).model(), job.output / MODEL_FILE, compress_to_fp16=False)
+    model = DecoderGraph(writer).model()
+    # Other programs then run it as it was judged. The file has no place for INFERENCE_PRECISION_HINT.
+    for name in ("KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"):
+        model.set_rt_info(job.options.properties()[name], ["runtime_options", name])
+    ov.save_model(model, job.output / MODEL_FILE, compress_to_fp16=False)
     return {"tensor_types": dict(writer.tensor_types), "properties": job.options.properties()}

@@ -1,6 +1,7 @@
 """What the OpenVINO engine takes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline import machine
@@ -14,9 +15,11 @@ from pipeline.records import Auto, Natural
 
 if TYPE_CHECKING:
     from pipeline.engines.jobs import BuildJob, OpenJob
+    from pipeline.manifest import Manifest
     from pipeline.runtime.runner import Runner
 
 MODEL_FILE = "openvino_model.xml"
+GENAI_EXAMPLE = "run_genai.py"
 # OpenVINO's transformation finds no cache of their own in these, or cannot carry their arithmetic.
 _UNPAGED = (
     Feature.ATTENTION_SOFTCAP,
@@ -26,6 +29,10 @@ _UNPAGED = (
     Feature.DELTA_NET,
     Feature.SHORT_CONV,
 )
+
+
+def unpaged_features(model: Model) -> list[Feature]:
+    return [feature for feature in _UNPAGED if feature in model.features]
 
 
 class Options(EngineOptions):
@@ -42,7 +49,7 @@ class Options(EngineOptions):
     def paging_obstacle(self, model: Model) -> str | None:
         if self.kv_cache_precision == "u8":
             return "engine.kv_cache_precision is u8"
-        if found := [feature for feature in _UNPAGED if feature in model.features]:
+        if found := unpaged_features(model):
             return f"this model has {found[0].value}"
         if any(attention.head_dim % 16 for attention in model.described().attentions):
             return "16 does not divide the size of this model's heads"
@@ -73,7 +80,6 @@ class OpenVino(Engine[Options]):
         attention_sinks=True,
     )
     libraries = ("openvino",)
-    install = "pip install openvino"
 
     def check(self, target: Target[Options]) -> None:
         options = target.options
@@ -106,6 +112,28 @@ class OpenVino(Engine[Options]):
         from pipeline.engines.openvino.tolerances import default_engine_kl
 
         return default_engine_kl(target)
+
+    def commands(self, manifest: "Manifest") -> list[list[str]]:
+        return [["python", GENAI_EXAMPLE, "Name a river."]]
+
+    def caveats(self, manifest: "Manifest") -> list[str]:
+        caveats = []
+        if manifest.adapters:
+            caveats.append(
+                "OpenVINO GenAI and Model Server drop the run-time adapters, and run the base model with no warning. "
+                "For them, build with lora.mode=merged. `enginesmith serve` applies the adapters."
+            )
+        if found := unpaged_features(manifest.model):
+            caveats.append(
+                f"OpenVINO's paged attention cannot run a model with {found[0].value}. Give GenAI "
+                f"ATTENTION_BACKEND=SDPA, as {GENAI_EXAMPLE} does, and Model Server --pipeline_type LM."
+            )
+        return caveats
+
+    def export(self, folder: Path, manifest: "Manifest") -> list[str]:
+        from pipeline.engines.openvino.genai import write_genai_files
+
+        return write_genai_files(folder, manifest)
 
     def build(self, job: "BuildJob[Options]") -> dict[str, Any]:
         from pipeline.engines.openvino.build import build

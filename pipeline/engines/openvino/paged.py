@@ -57,7 +57,7 @@ class PagedStepper(CompiledStepper):
 
     def _rewrite(self, model: Any) -> None:
         paged_attention_transformation(model)
-        # The transformation drops the attention mask, and with it any sliding window.
+        # In the IR of release 0.1, the transformation finds no sliding window.
         for node in model.get_ops():
             if node.get_type_name().startswith("PagedAttention"):
                 layer = int(node.input_value(_KEY_CACHE_INPUT).any_name.rpartition(".")[2])

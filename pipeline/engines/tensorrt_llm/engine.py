@@ -1,5 +1,6 @@
 """What the TensorRT-LLM engine takes."""
 
+import json
 import os
 import shlex
 from collections.abc import Mapping
@@ -43,7 +44,6 @@ class TensorRtLlm(Engine[Options]):
         prompt_table=True,
     )
     libraries = ()  # they belong to another interpreter; see `toolchain`
-    install = INSTALL
 
     def capabilities_with(self, options: Options) -> Capabilities:
         if backend_of(options) == "tensorrt":
@@ -62,7 +62,7 @@ class TensorRtLlm(Engine[Options]):
         found = find_install(options)
         if found.absence:
             remedy = (
-                f"Run `{INSTALL}` on a GPU host (in a clone, `make tensorrt-llm`), or name an install's Python "
+                f"Run `{INSTALL}` on a GPU host, or name an install's Python "
                 f"in engine.command or ${COMMAND_VARIABLE}. {_WAY_OUT}"
             )
             return [Missing(f"TensorRT-LLM is not installed: {found.absence}", remedy)]
@@ -168,6 +168,17 @@ class TensorRtLlm(Engine[Options]):
 
     def commands(self, manifest: "Manifest") -> list[list[str]]:
         return [manifest.details["serve"], *manifest.details.get("commands", ())]
+
+    def caveats(self, manifest: "Manifest") -> list[str]:
+        if not manifest.adapters:
+            return []
+        if manifest.details.get("backend") != "pytorch":
+            return ["trtllm-serve runs this engine without its adapters. For it, build with lora.mode=merged."]
+        request = {"lora_request": {"lora_name": "0", "lora_int_id": 0, "lora_path": "pytorch/lora/0"}}
+        return [
+            f"trtllm-serve runs the base model, unless a request has {json.dumps(request)}. "
+            "For an adapter that always applies, build with lora.mode=merged."
+        ]
 
     def shell_setup(self, options: Options) -> list[str]:
         command = resolve_command(options.command)

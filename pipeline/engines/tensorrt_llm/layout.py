@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from pipeline.checkpoints.info import FOLDS_FILE
+from pipeline.checkpoints.info import FOLDS_FILE, CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.files import copy_files, folder_files, read_json, write_json
 from pipeline.models.decoder import Decoder
@@ -22,7 +22,8 @@ _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 def lay_out(checkpoint: Path, output: Path, decoder: Decoder) -> None:
     rewrites = decoder.family in ("mixtral", "gpt_oss")
     # The loader takes every safetensors file in the folder for weights.
-    names = [name for name in folder_files(checkpoint) if name != FOLDS_FILE]
+    left_out = (FOLDS_FILE, *CheckpointInfo.read(checkpoint).licences)
+    names = [name for name in folder_files(checkpoint) if name not in left_out]
     copy_files(checkpoint, [name for name in names if not (rewrites and name.startswith("model"))], output)
     if rewrites:
         _write_by_layer(Checkpoint(checkpoint), output)

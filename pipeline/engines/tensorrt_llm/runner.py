@@ -15,7 +15,7 @@ from pipeline.engines.tensorrt_llm.install import INSTALL, find_install
 from pipeline.engines.tensorrt_llm.options import SERVE_CONFIG, Options, cache_tokens
 from pipeline.errors import ArtifactError, InputError, NoLogitsError, UnsupportedError
 from pipeline.runtime.decoding import ends_with
-from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, require_finite
+from pipeline.runtime.runner import BASE, Completion, OnTokens, Prompt, Runner, Sampling, Stop, require_finite
 
 _NO_END = -1
 
@@ -159,13 +159,20 @@ class TensorRtLlmRunner(Runner):
         tails = self._tails(sampling)
         told = [0] * len(prompts)
 
+        stop: list[Stop] = []  # the worker cannot drop a request, so this waits for its end
+
         def report(answers: list[list[int]]) -> None:
             for row, answer in enumerate(_cut(answer, tails, told[row]) for row, answer in enumerate(answers)):
-                if on_tokens and len(answer) > told[row]:
+                if on_tokens and len(answer) > told[row] and not stop:
                     told[row] = len(answer)
-                    on_tokens(row, answer)
+                    try:
+                        on_tokens(row, answer)
+                    except Stop as asked:
+                        stop.append(asked)
 
         result = self._ask(self._request(prompts, sampling) | {"streaming": bool(on_tokens)}, report)
+        if stop:
+            raise stop[0]
         completions = []
         for row, beams in enumerate(result["answers"]):
             answers = [self._finish(beam, sampling) for beam in beams]

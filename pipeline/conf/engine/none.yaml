@@ -1,0 +1,1 @@
+name: none # only a checkpoint, as vLLM and SGLang read it

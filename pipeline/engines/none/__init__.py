@@ -1,0 +1,1 @@
+"""No engine: a checkpoint for vLLM and SGLang, judged as PyTorch simulates it."""

@@ -1,0 +1,1 @@
+"""The OpenAI API: a server for any engine, and a client that verifies any server."""
