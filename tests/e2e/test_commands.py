@@ -3,6 +3,8 @@
 import io
 import json
 import re
+import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +15,12 @@ from hypothesis import strategies as st
 
 from pipeline.cli.main import main
 from pipeline.cli.running import Printer
+from pipeline.cli.terminal import stopped_by_ctrl_c
 from pipeline.console import log
 from pipeline.engines.opening import open_engine
 from pipeline.runtime.conversation import Conversation, Window
 from pipeline.runtime.decoding import decode
-from pipeline.runtime.runner import Prompt, Sampling
+from pipeline.runtime.runner import Prompt, Sampling, Stop
 from pipeline.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.project import ROOT
@@ -251,3 +254,40 @@ def test_doctor_names_each_engine_and_fails_only_if_the_target_cannot_be_built(r
     assert "pip install openvino" in printed and all(
         f"engine={name}" in printed for name in ("tensorrt_llm", "aoti", "llama_cpp")
     )
+
+
+@pytest.mark.parametrize("by_requests", [False, True])
+def test_a_stopped_answer_stays_in_the_conversation_as_far_as_it_got(zoo, engine, by_requests):
+    def stop_after_three(tokens):
+        if len(tokens) == 3:
+            raise Stop
+
+    tokenizer = Tokenizer.read(engine)
+    system = [{"role": "system", "content": "the stone"}, {"role": "user", "content": "a river"}]
+    sampling = Sampling(max_new_tokens=6, ignore_end=True)
+    with zoo.original(zoo.model()) if by_requests else open_engine(engine) as runner:
+        conversation = Conversation(runner, tokenizer, sampling, cache=90, sinks=4, system="the stone")
+        first = conversation.say("a river", stop_after_three)
+        second = conversation.say("why")
+    assert first.prompt == tokenizer.encode_chat(system) and len(first.answer) == 3
+    history = Prompt(first.prompt + first.answer + second.prompt)
+    assert second.answer == zoo.original(zoo.model()).generate([history], sampling)[0].beams[0]
+
+
+def test_chats_commands_are_no_turns(run, engine):
+    typed = "/help\n/rest\n/system be brief\n/etc/hosts is a file\n"
+    output = "".join(run("chat", "--engine_dir", engine, "--max_output_len", 2, typed=typed))
+    assert output.count("/system TEXT") == 2 and "There is no command /rest" in output and "\n1 turns" in output
+
+
+def test_ctrl_c_at_a_terminal_stops_the_answer_and_a_second_one_the_command(monkeypatch):
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True))
+    shown = []
+    with stopped_by_ctrl_c(shown.append) as update:
+        update([1])
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(Stop):
+            update([1, 2])
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    assert shown == [[1], [1, 2]]

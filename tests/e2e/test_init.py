@@ -1,6 +1,7 @@
 """`enginesmith init`, from a wheel that is installed outside the checkout."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import tomllib
 import venv
 
 import pytest
+import yaml
 
 from pipeline import __version__
 from pipeline.cli.main import main
 from pipeline.files import folder_files
+from pipeline.machine import install_command
 from pipeline.projects.template import COPIED
 from tests.support.project import ROOT, SMALL, Project
 
@@ -119,3 +122,14 @@ def test_the_version_is_that_of_the_wheel(installed, tmp_path):
         == f"enginesmith {__version__}\n"
     )
     assert list(installed.parent.glob(f"lib/*/site-packages/enginesmith-{__version__}.dist-info"))
+
+
+def test_a_new_project_can_have_a_workflow_and_is_told_only_of_commands_that_it_has(tmp_path, monkeypatch):
+    assert main(["init", "--ci", str(tmp_path / "new")]) == 0
+    monkeypatch.chdir(tmp_path / "new")
+    tracked = Project(tmp_path / "new").run("git", "show", "HEAD:.github/workflows/engines.yml").output
+    scripts = " ".join(step.get("run", "") for step in yaml.safe_load(tracked)["jobs"]["build"]["steps"])
+    assert scripts.index("dvc pull") < scripts.index("dvc repro") < scripts.index("enginesmith verify")
+    assert install_command("sweep", "ray") == shlex.join([sys.executable, "-m", "pip", "install", "ray"])
+    monkeypatch.chdir(ROOT)
+    assert install_command("sweep", "ray") == "make install EXTRAS=sweep"

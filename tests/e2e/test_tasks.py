@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.cli.main import main
 from pipeline.runtime.runner import Prompt, Sampling
-from pipeline.tasks.candidate import Candidate
+from pipeline.tasks.candidate import RunnerCandidate
 from pipeline.text.tokenizer_import import import_tokenizer
 from tests.support import tiny
 from tests.support.harness_tasks import write_tasks
@@ -64,7 +64,7 @@ def test_a_coarse_build_fails_naming_what_it_lost_and_shares_the_originals_answe
     assert main(verify) == 0
     suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite[@name='tasks.facts']")
     assert (suite.get("tests"), suite.get("failures")) == (str(count + 1), "0")
-    monkeypatch.setattr(Candidate, "generate", lambda _, questions, *__: [[5]] * len(questions))
+    monkeypatch.setattr(RunnerCandidate, "write", lambda _, questions, *__: ["#"] * len(questions))
     assert main([*verify, "--no_tasks"]) == 0
     assert main(verify) == 1
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//failure")) == count + 1

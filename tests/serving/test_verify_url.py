@@ -1,5 +1,6 @@
 """`enginesmith verify --url` passes a sound server, and names the fault that is planted in another."""
 
+import json
 import re
 import shutil
 import socket
@@ -15,7 +16,11 @@ from pipeline.goldens.arrays import make_goldens, read_batches
 from pipeline.manifest import read_manifest
 from pipeline.planning.presets import DEFAULTS
 from pipeline.runtime.runner import BASE, Prompt
+from pipeline.serving.client import Server
+from pipeline.serving.verifying import answer_on_server
 from pipeline.settings import GoldenSection
+from pipeline.specs import TaskSource, TaskSuite
+from pipeline.tasks.suite import answer_suite, write_suite
 from pipeline.text.prompts import read_prompts
 from pipeline.text.tokenizer import Tokenizer
 from tests.support import tiny
@@ -130,3 +135,21 @@ def test_a_server_that_is_not_there_and_flags_without_one(folder, verify, capsys
         assert "cannot be reached" in verify(f"http://127.0.0.1:{closed.getsockname()[1]}/v1", ok=False)
     assert main(["verify", "--engine_dir", str(folder), "--concurrency", "2"]) == 1
     assert "Give --url" in capsys.readouterr().err
+
+
+def test_tasks_get_the_same_answers_from_a_server_and_choices_need_its_log_probabilities(folder, tmp_path, monkeypatch):
+    asked = tiny.sentences(2, seed=5)
+    records = [{"prompt": asked[0], "contains": "e"}, {"prompt": asked[1], "choices": ["a river", "why"], "gold": 1}]
+    (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
+    source = TaskSource(kind="file", name="own", files={"own.jsonl": (str(tmp_path / "own.jsonl"), "")})
+    tasks = shutil.copytree(folder, tmp_path / "export") / "tasks"
+    write_suite(TaskSuite(sources=(source,), limit=None, max_new_tokens=6, positions=128), tasks)
+    with open_engine(folder) as runner:
+        expected = answer_suite(tasks, runner, Tokenizer.read(folder))
+    left_out = []
+    with serving(folder, models={"tuned": 0}) as (url, _):
+        arguments = Server(url, None, {}, 2), {0: "tuned"}, tasks, read_manifest(folder)
+        assert answer_on_server(*arguments, lambda *note: left_out.append(note)) == expected and not left_out
+        monkeypatch.setattr("pipeline.serving.responses.Responder._logprobs", lambda *_: None)
+        assert answer_on_server(*arguments, lambda *note: left_out.append(note)) == {"own": expected["own"][:1]}
+    assert "1 records of own" in left_out[0][0]

@@ -19,8 +19,9 @@ from pipeline.engines.opening import open_engine
 from pipeline.engines.tensorrt_llm.client import Worker, WorkerError
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import folder_files, read_json, write_json
-from pipeline.manifest import read_manifest
-from pipeline.runtime.runner import Prompt, Sampling
+from pipeline.manifest import check_files, read_manifest
+from pipeline.reporting.release import _copy_engine
+from pipeline.runtime.runner import Prompt, Sampling, Stop
 from pipeline.text.tokenizer_import import import_tokenizer
 from tests.engines.tensorrt_llm.helpers import BACKENDS, WINDOWS, build, ended, export
 from tests.support import tensorrt_llm_standin as standin
@@ -256,3 +257,19 @@ def test_an_exported_checkpoint_loads_under_transformers_4_with_its_rope(zoo):
         ours = import_tokenizer(model)
         chat = ours.encode_chat([{"role": "user", "content": text}])
         assert found[folder] == [theta, scaling, "torch.float16", ours.encode(text), chat]
+
+
+def test_a_stopped_answer_leaves_the_worker_usable_and_an_export_has_no_file_twice(zoo, tmp_path):
+    def stop(row, tokens):
+        raise Stop
+
+    folder = build(zoo, "pytorch")
+    request = [Prompt([5, 6, 7])], Sampling(max_new_tokens=4, ignore_end=True)
+    with open_engine(folder) as runner:
+        with pytest.raises(Stop):
+            runner.generate(*request, stop)
+        assert len(runner.generate(*request)[0].beams[0]) == 4
+    _copy_engine(folder, read_manifest(folder), tmp_path)
+    check_files(tmp_path, read_manifest(tmp_path))
+    contents = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and not path.is_symlink()]
+    assert len(set(contents)) == len(contents) and (tmp_path / "pytorch/tokenizer.json").is_symlink()
