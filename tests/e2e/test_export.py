@@ -127,7 +127,7 @@ def release(command):
 def test_the_model_card_shows_a_users_text_as_text(release):
     def card(text):
         origin = Origin(source=text, license=text)
-        details = {"serve": ["serve", text], "commands": [["bench", "a b"]]}
+        details = {"backend": "pytorch", "serve": ["serve", text], "commands": [["bench", "a b"]]}
         manifest = replace(
             release.manifest,
             engine="tensorrt_llm",

@@ -172,9 +172,8 @@ class TensorRtLlm(Engine[Options]):
     def caveats(self, manifest: "Manifest") -> list[str]:
         if not manifest.adapters:
             return []
-        if manifest.details.get("backend") != "pytorch":
-            return ["trtllm-serve runs this engine without its adapters. For it, build with lora.mode=merged."]
-        request = {"lora_request": {"lora_name": "0", "lora_int_id": 0, "lora_path": "pytorch/lora/0"}}
+        path = f"{manifest.details['backend']}/lora/0"
+        request = {"lora_request": {"lora_name": "0", "lora_int_id": 0, "lora_path": path}}
         return [
             f"trtllm-serve runs the base model, unless a request has {json.dumps(request)}. "
             "For an adapter that always applies, build with lora.mode=merged."
