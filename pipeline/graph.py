@@ -141,8 +141,8 @@ _TABLE = (
 )
 STAGES = {stage.name: stage for stage in _TABLE}
 CACHED = {stage.name: stage for stage in _TABLE if stage.spec}
-# Only in a project with named targets. It reads the verdict of each.
-OVERVIEW_STAGE = Stage(name="overview", reads=(paths.VERDICT,), outputs=(Output(paths.OVERVIEW, "outs", _IN_GIT),))
+# Only in a project with named targets. It reads the verdict of each. Its page is no output, since each gate renews it.
+OVERVIEW_STAGE = Stage(name="overview", reads=(paths.VERDICT,))
 # What DVC, or a stage, deletes without asking.
 DISPOSABLE = (*(path for stage in CACHED.values() for path in stage.writes), paths.WORK, paths.TARGETS)
 

@@ -23,9 +23,11 @@ def add_engine_arguments(parser: Any) -> None:
 
 def chosen_workspace(name: str | None) -> Workspace:
     targets = {workspace.name: workspace for workspace in declared_targets()}
-    if found := targets.get(name or UNNAMED.name):
+    if found := targets.get(UNNAMED.name if name is None else name):
         return found
-    problem = f"There is no target {name} here." if name else "This project has switched its unnamed target off."
+    problem = (
+        "This project has switched its unnamed target off." if name is None else f"There is no target {name!r} here."
+    )
     raise InputError(problem, f"Give --target with one of: {', '.join(targets)}.")
 
 

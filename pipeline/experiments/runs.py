@@ -7,19 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.experiments.lockfile import Reader, declared_targets, read_workspace, unfinished_stage
+from pipeline.files import write_text
+from pipeline.planning.inputs import settings_digests
 from pipeline.planning.params import params_in_state
+from pipeline.reporting.overview import overview_page
 from pipeline.reporting.ranking import Results, Run
 from pipeline.results import Quality, Speed, Verdict
-from pipeline.workspace import OVERRIDES, QUALITY, SPEED, TASK_SCORES, VERDICT, Workspace
+from pipeline.workspace import INPUTS, OVERRIDES, OVERVIEW, QUALITY, SPEED, TASK_SCORES, VERDICT, Workspace
 
 
 def target_run(workspace: Workspace, read: Reader) -> Run:
     """It has results only if they are all from the settings that it has."""
     state = read(str(OVERRIDES))
-    params = dotted(params_in_state(json.loads(state), workspace.target)) if state else {}
+    settings = params_in_state(json.loads(state), workspace.target) if state else {}
+    params = dotted(settings)
     run = Run(name=workspace.name, apply=f"dvc repro {workspace.stage('gate')}", params=params, results=None, status="")
     if stage := unfinished_stage(read, workspace.stage("report")):
         return replace(run, status=f"{stage} did not finish")
+    # A target that `configure` refused keeps the specs of its earlier settings.
+    inputs = json.loads(read(str(workspace.path(INPUTS))) or "{}")
+    if inputs.get("settings") not in (None, settings_digests(settings)):
+        return replace(run, status="it was not built with these settings")
     results = _results(workspace, read)
     return replace(run, results=results, status="passed" if results.passed else "failed")
 
@@ -67,4 +75,11 @@ def present_runs() -> list[Run]:
         elif not workspace.path(VERDICT).exists():
             run = replace(run, status="not built")
         runs.append(run)
+    return runs
+
+
+def write_overview() -> list[Run]:
+    """Returns the runs that the page shows."""
+    runs = present_runs()
+    write_text(OVERVIEW, overview_page(runs))
     return runs

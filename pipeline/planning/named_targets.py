@@ -9,6 +9,7 @@ from pipeline.planning.composition import Key, Params, compose_params, flatten, 
 from pipeline.planning.overrides import ABSENT, Composer, Override
 from pipeline.planning.params import TARGETS_KEY, target_files
 from pipeline.planning.presets import GROUPS
+from pipeline.workspace import DEFAULT_TARGET
 
 Changes = dict[Key, Any]  # a key of one word that names a group, such as `engine`, chooses a preset
 
@@ -16,6 +17,8 @@ Changes = dict[Key, Any]  # a key of one word that names a group, such as `engin
 def compose_targets(composer: Composer, params: Params, overrides: list[Override]) -> dict[str, Params]:
     """`params` are the project's own settings, and `overrides` those of its experiment."""
     files = target_files(composer.conf)
+    if DEFAULT_TARGET in files:
+        raise ConfigError(f"{files[DEFAULT_TARGET]} has the name of the unnamed target.", "Rename it.")
     further = params.get(TARGETS_KEY) or {}
     if not isinstance(further, dict) or not all(isinstance(changes, dict) for changes in further.values()):
         raise ConfigError(f"`{TARGETS_KEY}` is {further!r}.", "Change a target so: -S +targets.NAME.quantize=int4")

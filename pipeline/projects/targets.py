@@ -99,4 +99,6 @@ def _pipeline_with(targets: Sequence[Workspace]) -> str:
 
 def _ignored() -> str:
     cached = (output.path for stage in CACHED.values() for output in stage.outputs if output.cached)
-    return "".join(dict.fromkeys(f"/*/{path.relative_to(ARTIFACTS).parts[0]}\n" for path in cached))
+    return f"/{OVERVIEW.name}\n" + "".join(
+        dict.fromkeys(f"/*/{path.relative_to(ARTIFACTS).parts[0]}\n" for path in cached)
+    )

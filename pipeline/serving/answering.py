@@ -19,6 +19,7 @@ class Job:
     stops: Sequence[str] = ()
     logprobs: int | None = None  # how many of the likeliest tokens to list with each
     echo: bool = False
+    continues: bool = False  # the answer goes on with the prompt's text, so a blank at its start counts
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def answer(
     runner: Runner, tokenizer: Tokenizer, job: Job, send: Callable[[Piece], None], wanted: Callable[[], bool]
 ) -> None:
     """Raises `Stop` as soon as the answer is no longer `wanted`."""
-    text = _GrowingText(tokenizer, runner.end_ids, job.stops)
+    text = _GrowingText(tokenizer, runner.end_ids, job.stops, job.prompt.ids if job.continues else ())
     held: list[Piece] = []  # log-probabilities come from a pass over the whole answer, so their pieces wait for it
     deliver = send if job.logprobs is None else held.append
     if job.echo:
@@ -69,13 +70,16 @@ def answer(
 class _GrowingText:
     """Gives out no part of a character, and nothing that may yet turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, end_ids: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, end_ids: Sequence[int], stops: Sequence[str], before: Sequence[int] = ()
+    ) -> None:
         self.tokens: list[int] = []
         self.stopped = False
         self._tokenizer = tokenizer
         self._end_ids = end_ids
         self._stops = stops
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(list(before), skip_special_tokens=True)
+        self._before = list(before)
         self._text = ""
         self._given = 0
 
@@ -92,7 +96,8 @@ class _GrowingText:
 
     def rest(self) -> str:
         said = [token for token in self.tokens if token not in self._end_ids]
-        return "" if self.stopped else self._tokenizer.decode(said)[self._given :]
+        start = len(self._tokenizer.decode(self._before)) + self._given
+        return "" if self.stopped else self._tokenizer.decode(self._before + said)[start:]
 
     def _give(self, end: int) -> str:
         new = self._text[self._given : end]

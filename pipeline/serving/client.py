@@ -1,7 +1,7 @@
 """Asks any server that has the OpenAI API for greedy answers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +11,11 @@ import openai
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from pipeline.errors import InputError, NoLogitsError
+from pipeline.errors import InputError
 from pipeline.text.chats import Chat
 
 _TIMEOUT_S = 600
+_PROBE = [10, 11, 12]  # token ids that every model has
 _TOP_LOGPROBS = 5  # the most that every server allows
 
 
@@ -81,27 +82,31 @@ class Server:
         """Each token of its answer, with the log-probabilities of the likeliest there. Empty if it has none."""
         chat = isinstance(query.prompt, Chat)
         options = {"logprobs": True, "top_logprobs": _TOP_LOGPROBS} if chat else {"logprobs": _TOP_LOGPROBS}
-        try:
-            found = self._create(query, **options).choices[0].logprobs
-        except openai.APIStatusError:
-            return []
-        given = found.model_dump(warnings=False) if found else {}
-        if listed := given.get("content"):
-            return [(one["token"], {top["token"]: top["logprob"] for top in one["top_logprobs"]}) for one in listed]
-        return list(zip(given.get("tokens") or (), given.get("top_logprobs") or (), strict=False))
+        with self._explained():
+            try:
+                found = self._create(query, **options).choices[0].logprobs
+            except openai.BadRequestError:
+                return []
+            given = found.model_dump(warnings=False) if found else {}
+            if listed := given.get("content"):
+                return [(one["token"], _by_token(one["top_logprobs"] or ())) for one in listed]
+            return list(zip(given.get("tokens") or (), given.get("top_logprobs") or (), strict=False))
+
+    def scores_prompts(self, model: str) -> bool:
+        """Whether it gives the log-probabilities of a prompt's own tokens."""
+        with self._explained():
+            try:
+                found = self._create(Query(model, _PROBE, 1), echo=True, logprobs=1).choices[0].logprobs
+            except (openai.BadRequestError, openai.InternalServerError):
+                return False
+        return bool(found) and len(found.token_logprobs or ()) >= len(_PROBE)
 
     def score(self, model: str, ids: list[int]) -> list[tuple[float, bool]]:
         """For each token but the first: its log-probability, and whether it was the likeliest."""
-        refusal = NoLogitsError("the server gives no log-probabilities for a prompt")
         with self._explained():
-            try:
-                found = self._create(Query(model, ids, 1), echo=True, logprobs=1).choices[0].logprobs
-            except (openai.BadRequestError, openai.InternalServerError) as error:
-                raise refusal from error
-        if not found or len(found.token_logprobs or ()) < len(ids):
-            raise refusal
-        pairs = zip(found.token_logprobs[1 : len(ids)], found.top_logprobs[1:], strict=False)
-        return [(logprob, logprob >= max(top.values())) for logprob, top in pairs]
+            found = self._create(Query(model, ids, 1), echo=True, logprobs=1).choices[0].logprobs
+            pairs = zip(found.token_logprobs[1 : len(ids)], found.top_logprobs[1 : len(ids)], strict=True)
+            return [(logprob, logprob >= max(top.values())) for logprob, top in pairs]
 
     def _create(self, query: Query, **options: Any) -> Any:
         """By `post`, since the library's own method for /completions is deprecated."""
@@ -136,3 +141,7 @@ class Server:
             raise InputError(f"{self.url} refuses a request: {error.message[:300]!r}", remedy) from error
         except (AttributeError, TypeError, ValueError) as error:  # the library hands on whatever came
             raise InputError(f"{self.url} does not answer as the OpenAI API does.", "Check the address.") from error
+
+
+def _by_token(listed: Iterable[dict[str, Any]]) -> dict[str, float]:
+    return {entry["token"]: entry["logprob"] for entry in listed}

@@ -12,6 +12,7 @@ from pipeline.serving.questions import Golden
 from pipeline.text.chats import Chat
 from pipeline.text.tokenizer import Tokenizer
 
+_RUNS_ON = "a wrong end token: the server goes on where the golden ends"
 _GREEDY = Sampling(max_new_tokens=1)
 _BROKEN = "\ufffd"  # an answer that is cut off may end inside a character
 
@@ -34,6 +35,8 @@ class Judge:
         if self._agrees(golden, reply):
             return outcome
         outcome = replace(outcome, status="different", position=first_difference(golden.answer, actual))
+        if cause := self._beyond_ties(golden, reply):
+            return replace(outcome, cause=cause)
         gap = (
             self._shortfall(golden, golden.adapter, actual)
             if self.runner
@@ -81,6 +84,27 @@ class Judge:
         counts = f"the server made {reply.prompt_tokens} tokens of the prompt, and the golden has {len(golden.ids)}"
         return f"another {'template' if isinstance(golden.prompt, Chat) else 'tokenizer'}: {counts}"
 
+    def _beyond_ties(self, golden: Golden, reply: Reply) -> str | None:
+        """A difference that the tokens' scores do not show."""
+        text = _trimmed(reply.text)
+        expected = self._text(golden.answer)
+        if reply.finish_reason != "stop":
+            if self._ends(golden) and text == expected:
+                return _RUNS_ON
+            counted = reply.prompt_tokens is not None
+            if expected.startswith(text) or (counted and reply.new_tokens < golden.max_tokens):
+                return f"a limit of the server's: it cut the answer off after {reply.new_tokens} tokens"
+        # The server's own scores tell only of one token, and so cannot excuse a whole other golden.
+        return None if self.runner else self._other_adapter(golden, text, [])
+
+    def _other_adapter(self, golden: Golden, text: str, actual: list[int]) -> str | None:
+        for other in self.goldens:
+            if other.ids == golden.ids and other.adapter != golden.adapter and self._is_of(other, text, actual):
+                if other.adapter == BASE:
+                    return "a missing adapter: this is the base model's answer"
+                return f"another adapter: this is the answer of adapter {other.adapter}"
+        return None
+
     def _shortfall(self, golden: Golden, adapter: int, tokens: list[int]) -> float | None:
         """How far the worst of `tokens` lies below the choice of the engine here. None if it cannot tell."""
         if not (self.runner and tokens):
@@ -103,13 +127,10 @@ class Judge:
     def _cause(self, golden: Golden, query: Query, reply: Reply, actual: list[int]) -> str:
         expected = self._text(golden.answer)
         text = _trimmed(reply.text)
-        for other in self.goldens:
-            if other.ids == golden.ids and other.adapter != golden.adapter and self._is_of(other, text, actual):
-                if other.adapter == BASE:
-                    return "a missing adapter: this is the base model's answer"
-                return f"another adapter: this is the answer of adapter {other.adapter}"
+        if cause := self._other_adapter(golden, text, actual):
+            return cause
         if self._ends(golden) and text.startswith(expected):
-            return "a wrong end token: the server goes on where the golden ends"
+            return _RUNS_ON
         if reply.finish_reason == "stop" and expected.startswith(text):
             return "a wrong end token or stop string: the server ends where the golden goes on"
         if isinstance(golden.prompt, Chat) and self._agrees_without_template(golden, query):

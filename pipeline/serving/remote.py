@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.console import track, working
+from pipeline.errors import NoLogitsError
 from pipeline.runtime.likelihood import Logprob
 from pipeline.runtime.runner import Sampling
 from pipeline.serving.client import Query, Server
@@ -29,6 +30,8 @@ class ServerCandidate(Candidate):
             return [reply.text for reply in self.server.ask_all(queries)]
 
     def logprobs(self, questions: Sequence[Question], endings: Sequence[Sequence[int]], label: str) -> list[Logprob]:
+        if questions and not self.server.scores_prompts(self.model):
+            raise NoLogitsError("the server gives no log-probabilities for a prompt")
         found = []
         for question, ending in track(list(zip(questions, endings, strict=True)), label):
             scored = self.server.score(self.model, [*question.ids, *ending])[len(question.ids) - 1 :]

@@ -109,7 +109,9 @@ class Service:
             echo = bool(body.echo)
         sampling = body.sampling(self.defaults, room if asked is None else min(asked, room))
         samplings = (replace(sampling, seed=sampling.seed + number) for number in range(body.n or 1))
-        return [Job(prompt=prompt, sampling=one, stops=body.stops, logprobs=logprobs, echo=echo) for one in samplings]
+        continues = isinstance(body, CompletionRequest)
+        job = Job(prompt=prompt, sampling=sampling, stops=body.stops, logprobs=logprobs, echo=echo, continues=continues)
+        return [replace(job, sampling=one) for one in samplings]
 
     def _adapter(self, name: str) -> int:
         if name not in self.models:

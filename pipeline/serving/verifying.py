@@ -69,4 +69,6 @@ def answer_on_server(
         for uid, model in models.items()
         if uid != BASE or not manifest.adapters
     }
+    if not candidates:
+        on_unscored("the tasks", "they were judged only under the adapters")
     return answer_with(tasks, candidates, on_unscored)

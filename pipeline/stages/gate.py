@@ -4,11 +4,16 @@ import os
 
 from pipeline.console import log
 from pipeline.errors import ArtifactError
+from pipeline.experiments.lockfile import declared_targets
 from pipeline.files import read_json
-from pipeline.workspace import REPORT, SUMMARY, VERDICT, Workspace
+from pipeline.workspace import REPORT, SUMMARY, UNNAMED, VERDICT, Workspace
 
 
 def run(workspace: Workspace) -> None:
+    if declared_targets() != [UNNAMED]:
+        from pipeline.experiments.runs import write_overview  # slow to import, and most projects have one target
+
+        write_overview()
     verdict = read_json(workspace.path(VERDICT))
     log.info("\n%s", workspace.path(SUMMARY).read_text("utf-8").rstrip())
     if verdict["passed"]:

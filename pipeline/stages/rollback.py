@@ -12,11 +12,11 @@ from pathlib import Path
 from pipeline.console import log
 from pipeline.errors import EnginesmithError, InputError
 from pipeline.experiments.git import git
-from pipeline.experiments.lockfile import LOCK
+from pipeline.experiments.lockfile import LOCK, declared_targets
 from pipeline.files import folder_files, read_json, sha256, staged, write_json, write_text
 from pipeline.planning.params import params_digest, stored_params_text
 from pipeline.sources.locations import home_root
-from pipeline.workspace import ARTIFACTS, CONF, OVERRIDES, PARAMS, SPECS, WORK
+from pipeline.workspace import ARTIFACTS, CONF, OVERRIDES, PARAMS, SPECS, UNNAMED, WORK, Workspace
 
 _SAVED = WORK / "before-experiment"
 _SAVED_SPECS = _SAVED / "specs"
@@ -26,7 +26,7 @@ _LAUNCHED = Path(".dvc/tmp/exps/run")  # DVC's notes of each experiment, by the 
 
 
 @contextmanager
-def provisional(stage: str) -> Iterator[None]:
+def provisional(stage: str, workspace: Workspace = UNNAMED) -> Iterator[None]:
     """Around every stage. The specs are saved when an experiment starts, and forgotten when it reaches its end."""
     name = os.environ.get("DVC_EXP_NAME") if home_root().resolve() == Path.cwd() else None
     if stage in ("configure", "gate"):
@@ -45,7 +45,7 @@ def provisional(stage: str) -> Iterator[None]:
                 _restore()
                 log.info("The experiment did not finish, so its overrides are taken back.")
         raise
-    if stage == "gate":
+    if stage == "gate" and workspace == declared_targets()[-1]:
         shutil.rmtree(_SAVED, ignore_errors=True)
 
 

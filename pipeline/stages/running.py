@@ -21,16 +21,21 @@ from pipeline.workspace import LOGS, UNNAMED, WORK, Workspace
 _DVC_LOCK = Path(".dvc/tmp/lock")
 
 
-def run_stage(name: str, workspace: Workspace = UNNAMED) -> None:
+def run_stage(name: str, workspace: Workspace = UNNAMED, *, afresh: bool = False) -> None:
     # Importing torch and transformers makes millions of objects that live to the end; looking at them is wasted.
     gc.set_threshold(200_000, 20, 50)
     stage = (STAGES | {OVERVIEW_STAGE.name: OVERVIEW_STAGE})[name]
-    with _alone(), noise_to(LOGS / f"{workspace.stage(name)}.log"), provisional(name), guarded(name, workspace):
+    with (
+        _alone(),
+        noise_to(LOGS / f"{workspace.stage(name)}.log"),
+        provisional(name, workspace),
+        guarded(name, workspace),
+    ):
         if name == "gate":
             _module(stage).run(workspace)
         elif not stage.spec:
             _module(stage).run()
-        elif not (run_by_dvc() and take_from_another_target(stage, workspace)):
+        elif afresh or not (run_by_dvc() and take_from_another_target(stage, workspace)):
             _run_with_spec(stage, read_json(workspace.spec(name)), workspace)
     if run_by_dvc():
         _wait_for_other_dvc_commands()

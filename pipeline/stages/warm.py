@@ -34,7 +34,7 @@ def available() -> bool:
     """Not with an NVIDIA GPU: a library may start CUDA on import, and CUDA does not survive a fork."""
     gpu = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
     cold = "torch" not in sys.modules and "ENGINESMITH_COLD" not in os.environ
-    return sys.platform == "linux" and cold and not gpu and _dvc() is not None
+    return sys.platform == "linux" and cold and not gpu and running_dvc() is not None
 
 
 def start() -> None:
@@ -59,7 +59,7 @@ def run(arguments: Sequence[str]) -> int:
     return answer[0] if answer else _KILLED
 
 
-def _dvc() -> psutil.Process | None:
+def running_dvc() -> psutil.Process | None:
     if _STAGE_VARIABLE in os.environ:
         with suppress(psutil.Error):
             parents = psutil.Process().parents()
@@ -70,7 +70,7 @@ def _dvc() -> psutil.Process | None:
 
 
 def _connect() -> socket.socket:
-    dvc = _dvc() or psutil.Process()
+    dvc = running_dvc() or psutil.Process()
     environment = sorted(item for item in os.environ.items() if item[0] not in _OF_THE_SHELL)
     identity = repr([dvc.pid, dvc.create_time(), os.getcwd(), sys.executable, environment])
     address = f"\0enginesmith-{hashlib.sha256(os.fsencode(identity)).hexdigest()}"

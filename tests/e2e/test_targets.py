@@ -33,6 +33,8 @@ def test_targets_share_their_work_and_a_failed_verdict_comes_last(project, tmp_p
     alone = project.repro("edge")
     assert alone.ran == {"edge"} and "edge: tiny, int8" in alone.output and f"{EDGE}/engine" in alone.output
 
+    assert "The same as" not in project.repro("--force", "--single-item", "edge-download").output
+
     monkeypatch.chdir(project.root)
     assert main(["export", str(tmp_path / "failed")]) == 1
     assert main(["export", "--target", "edge", str(tmp_path / "edge")]) == 0
@@ -56,6 +58,9 @@ def test_targets_share_their_work_and_a_failed_verdict_comes_last(project, tmp_p
     assert changed.ran == {"edge-report", "overview", "edge"} and "The verdict of edge is FAILED" in changed.output
     assert main(["compare", "--target", "edge", "strict"]) == 0
     assert re.search(r"strict +failed", capsys.readouterr().out)
+    assert "Why edge failed" in project.read("artifacts/targets/index.html")
+    refused = project.dvc("exp", "run", "-S", "+targets.edge.quantize=fp8", ok=False).output
+    assert "does not take quantize=fp8" in refused and "overrides are taken back" in refused
     assert yaml.safe_load(project.read("params.yaml"))["targets"] == {"edge": {"gate": {"max_total_kl": 1e-9}}}
 
 

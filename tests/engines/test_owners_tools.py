@@ -9,6 +9,7 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -105,6 +106,7 @@ def test_only_a_template_of_fixed_texts_is_put_in_ollamas_terms(zoo):
     joints = find_joints(tokenizer.with_template("chatml"))
     assert joints["user", "assistant"] == joints["user", "end"] == "<|im_end|>\n<|im_start|>assistant\n"
     assert find_joints(tokenizer.with_template("chatglm2")) is None  # it numbers its rounds
+    assert find_joints(replace(tokenizer, chat_template="{{ strftime_now('%Y') }}" + tokenizer.chat_template)) is None
 
 
 @contextmanager

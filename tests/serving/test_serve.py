@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import openai
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
@@ -220,3 +221,11 @@ def test_the_command_listens_on_loopback_and_demands_its_key(folder):
             assert len(connect(url, "secret").models.list().data) == 2
         finally:
             server.send_signal(signal.SIGINT)
+
+
+def test_a_completion_keeps_the_blank_that_sentencepiece_drops_at_a_texts_start():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁once": 0, "▁upon": 1}, "▁once"))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    for before, expected in (([0], " upon"), ([], "upon")):
+        growing = _GrowingText(Tokenizer(backend, {}, None), (), (), before)
+        assert growing.add(1) + growing.rest() == expected

@@ -153,3 +153,13 @@ def test_tasks_get_the_same_answers_from_a_server_and_choices_need_its_log_proba
         monkeypatch.setattr("pipeline.serving.responses.Responder._logprobs", lambda *_: None)
         assert answer_on_server(*arguments, lambda *note: left_out.append(note)) == {"own": expected["own"][:1]}
     assert "1 records of own" in left_out[0][0]
+
+
+def test_an_answer_that_is_cut_off_is_no_near_tie(folder, verify, monkeypatch):
+    with serving(folder, models={"deployed": 0}) as (url, service):
+        runner = service.queue.runner
+        generate = runner.generate
+        monkeypatch.setattr(
+            runner, "generate", lambda ids, given, on: generate(ids, replace(given, max_new_tokens=2), on)
+        )
+        assert "it cut the answer off after 2 tokens" in verify(url, "--tolerance", "100", ok=False)

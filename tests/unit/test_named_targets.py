@@ -120,3 +120,10 @@ def test_a_sweep_gives_each_engine_only_its_own_options(here, tmp_path):
         [],
     )
     assert trials("engine=openvino,aoti", "engine.devise=cpu")[0] == []
+
+
+def test_no_other_name_stands_for_the_unnamed_target(here, target):
+    target("add", "a")
+    assert "There is no target ''" in target("remove", "", ok=False)
+    here.write("conf/target/default.yaml", "quantize: int4\n")
+    assert "Rename it" in here.refusal()

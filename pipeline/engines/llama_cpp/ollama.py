@@ -2,6 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from itertools import product
 from pathlib import Path
 
 from pipeline.engines.llama_cpp.engine import FIRST_ADAPTER, MODEL_FILE, MODELFILE
@@ -14,6 +17,7 @@ from pipeline.text.tokenizer import Tokenizer
 Joints = dict[tuple[str, str], str]  # the text between two turns, by their roles
 _START = "start"
 _END = "end"
+_DATES = (datetime(2026, 1, 1), datetime(2027, 2, 2))  # a text that holds the date is not fixed
 _SHAPES = [[*opening, "user", *["assistant", "user"] * turns] for opening in ([], ["system"]) for turns in range(3)]
 
 
@@ -46,9 +50,9 @@ def write_modelfile(folder: Path, manifest: Manifest) -> list[str]:
 def find_joints(tokenizer: Tokenizer) -> Joints | None:
     """Ollama takes only Go templates, so ours is run on marked turns. None if it is more than texts between them."""
     joints: Joints = {}
-    for roles in _SHAPES:
+    for roles, today in product(_SHAPES, _DATES):
         try:
-            found = _joints_of(tokenizer, roles)
+            found = _joints_of(replace(tokenizer, today=today), roles)
         except InputError:  # a template may refuse a system turn
             continue
         if found is None or any(joints.setdefault(pair, text) != text for pair, text in found):
