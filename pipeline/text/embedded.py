@@ -6,7 +6,8 @@ from dataclasses import dataclass
 # Model-written. Another program's tokenizer is held to ours on these.
 SAMPLES = {
     "English": "The engine's builder didn't stop; THEY'LL run it over the river, twice.",
-    "numbers": "In 2024, 1234567 parts cost $3.50 each   12 (or 0x1F%).",
+    "numbers": "In 2024, 1234567 parts cost $3.50 each (or 0x1F%).",
+    "several blanks before a number": "each   12",
     "code": "def f(x):\n\tif x:\r\n        return [x,  x]   # done\n\n\n",
     "accents": "Où est la façade? Größe, año, Việt.",
     "combining marks": "cafe\u0301 and A\u030angstro\u0308m",
