@@ -13,9 +13,12 @@ from pipeline.engines.building import build_engine
 from pipeline.engines.llama_cpp.engine import ENGINE
 from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
+from pipeline.evaluation.verdict import finding_limit
 from pipeline.formats import CheckpointRequirements
 from pipeline.limits import Limits
 from pipeline.manifest import read_manifest
+from pipeline.planning.thresholds import resolve_thresholds
+from pipeline.results import Finding
 from pipeline.runtime.runner import Prompt
 from pipeline.text.tokenizer import Tokenizer
 from tests.support import tiny
@@ -23,8 +26,8 @@ from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_
 from tests.support.targets import TARGETS
 from tests.support.zoo import LIMITS, engine_options, recipe_for, target_for
 
-gguf = pytest.importorskip("gguf", reason=ENGINE.install)
-pytest.importorskip("llama_cpp", reason=ENGINE.install)
+gguf = pytest.importorskip("gguf", reason="needs EXTRAS=llama-cpp")
+pytest.importorskip("llama_cpp", reason="needs EXTRAS=llama-cpp")
 TARGET = TARGETS["llama_cpp"]
 EXACT = 2e-4  # float32 against float32, on logits with a spread of about 1.2
 
@@ -215,3 +218,9 @@ def test_llama_cpps_own_program_continues_a_prompt_with_the_adapter(zoo):
     command = [program, "-m", folder / "model.gguf", "--lora", folder / "lora/0/adapter.gguf", "-p", text, *flags]
     output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60).stdout
     assert output.decode(errors="replace").strip() == adapted.strip() != base.strip()
+
+
+def test_the_limit_bears_the_worst_stretch_that_a_sound_k_type_has_measured(zoo):
+    target = target_for(zoo.model(), engine_options("llama_cpp", gguf_type="Q3_K_S"), recipe_for())
+    stretch = Finding(name="far.stretches", measure="short_kl", value=0.092, detail="GPT-2", blame="engine")
+    assert finding_limit(stretch, resolve_thresholds(target)) > 1.5 * stretch.value

@@ -10,11 +10,10 @@ import sys
 import numpy as np
 import pytest
 
-from pipeline.engines.llama_cpp.engine import ENGINE
 from tests.support import tiny
 from tests.support.targets import TARGETS
 
-gguf = pytest.importorskip("gguf", reason=ENGINE.install)
+gguf = pytest.importorskip("gguf", reason="needs EXTRAS=llama-cpp")
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE does not name llama.cpp's source")
 # It knows tokenizers by their hashes, and so none of the tiny ones.

@@ -5,7 +5,6 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors, trainers
 
 from pipeline.engines.building import build_engine
-from pipeline.engines.llama_cpp.engine import ENGINE
 from pipeline.engines.opening import open_engine
 from pipeline.manifest import read_manifest
 from pipeline.text.tokenizer import Tokenizer
@@ -14,8 +13,8 @@ from tests.support.comparing import GREEDY, PROMPTS, beams
 from tests.support.targets import TARGETS
 from tests.support.zoo import LIMITS, engine_options
 
-gguf = pytest.importorskip("gguf", reason=ENGINE.install)
-pytest.importorskip("llama_cpp", reason=ENGINE.install)
+gguf = pytest.importorskip("gguf", reason="needs EXTRAS=llama-cpp")
+pytest.importorskip("llama_cpp", reason="needs EXTRAS=llama-cpp")
 
 from pipeline.engines.llama_cpp import vocabulary  # noqa: E402
 from pipeline.engines.llama_cpp.library import Model  # noqa: E402

@@ -1,5 +1,6 @@
 """How far a sound llama.cpp engine may be from the weights in its file. See `benchmarks/tolerances.py`."""
 
+import re
 from typing import Any
 
 from pipeline.engines.base import STRICT_KL, Target
@@ -47,6 +48,9 @@ def default_engine_kl(target: Target[Any]) -> float:
     # models, and 0.044 with a rounded head in GPT-2, whose input has a few huge channels.
     if target.model.head_outliers and target.recipe.head != "none":
         return 0.12
+    # These kernels round 256 inputs to one scale. Their worst 16 positions measure up to 0.092, on GPT-2 in Q3_K_S.
+    if re.search("_K|_XS", target.options.gguf_type or ""):
+        return 0.03
     if target.recipe.rounds or target.options.gguf_type:
         return 0.015
     # F16 measures up to 1.3e-5, on GPT-2. BF16 measures 2e-4 on SmolLM2-135M.
