@@ -235,7 +235,7 @@ def test_an_export_runs_and_verifies_without_its_project(project, command, tmp_p
     assert len(checked.stdout.splitlines()) == len(folder_files(release)) - 1
     _, front, card = (release / "README.md").read_text().split("---\n", 2)
     assert "int8" in yaml.safe_load(front)["tags"]
-    assert all(word in card for word in ("`tiny`", "no licence", "KL from the original", "enginesmith chat", "passed"))
+    assert all(word in card for word in ("`tiny`", "no licence", "KL from the original", "enginesmith serve", "passed"))
 
     assert "every token must be equal" in command("verify", "--engine_dir", ".")
     given = ["--input_file", "goldens/inputId-BS1-BM1.npy", "--max_output_len", 8]
