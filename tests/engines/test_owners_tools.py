@@ -21,6 +21,7 @@ from pipeline.engines.llama_cpp.ollama import find_joints
 from pipeline.engines.opening import open_engine
 from pipeline.engines.registry import engine
 from pipeline.errors import UnsupportedError
+from pipeline.evaluation.quality import measure_quality
 from pipeline.files import read_json, write_json
 from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import Prompt, Sampling
@@ -188,3 +189,9 @@ def test_a_quantized_checkpoint_has_what_vllm_looks_for_and_no_more(zoo, recipe,
     assert {name.rpartition(".")[2] for name in tensor_names(folder) - tensor_names(zoo.model())} == scales
     with pytest.raises(UnsupportedError, match="only the cache"):
         zoo.build("none", zoo.model(), recipe_for(kv_cache="fp8"), dtype="auto")
+
+
+def test_a_checkpoint_with_no_engine_passes_the_checks_of_generation(zoo):
+    folder, _ = zoo.build("none", zoo.model(), dtype="auto")
+    findings = measure_quality(lambda: open_engine(folder), Tokenizer.read(folder), [], None).quality().findings
+    assert len(findings) > 8 and [finding.name for finding in findings if finding.value > 1e-3] == []

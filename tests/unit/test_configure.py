@@ -31,6 +31,7 @@ def test_every_option_of_every_group_composes_to_a_valid_config():
     for group in GROUPS:
         for option in (PACKAGED / group).glob("*.yaml"):
             params = compose_params(ROOT / "conf", [f"{group}={option.stem}"])[0]
+            params.pop("targets", None)
             assert parse_options(Config.parse(params).engine).name == params["engine"]["name"]
             assert group != "recipe" or params["recipe"] == option.stem
             files = (params["golden"]["prompts"], params["golden"]["conversation"]["source"])

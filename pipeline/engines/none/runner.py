@@ -1,6 +1,7 @@
 """Runs the folder's own checkpoint in PyTorch, on the CPU."""
 
 import torch
+from transformers import GenerationConfig
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.simulation import simulate
@@ -14,4 +15,5 @@ def open_runner(job: OpenJob[Options]) -> Runner:
     if threads := job.options.thread_limit():
         torch.set_num_threads(threads)
     model = simulate(Checkpoint(job.folder)).requires_grad_(False)
+    model.generation_config = GenerationConfig()  # or the end token of config.json would apply unasked
     return OriginalRunner(model, job.manifest.end_ids, job.manifest.limits)
