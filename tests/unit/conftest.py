@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import shutil
 
@@ -8,18 +9,27 @@ from tests.support.configured import Configured
 from tests.support.project import ROOT, SMALL
 
 
-@pytest.fixture
-def here(zoo, tmp_path, monkeypatch, caplog):
-    """The working directory is a configured project, with its model in `models/tiny`."""
-    shutil.copytree(ROOT / "conf", tmp_path / "conf")
-    shutil.copytree(zoo.model(), tmp_path / "models/tiny")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    caplog.set_level(logging.INFO, "pipeline")
-    project = Configured(tmp_path)
+@pytest.fixture(scope="session")
+def configured_once(zoo, tmp_path_factory):
+    """A first `configure` parses every module of the package, which takes seconds. Copies of this remember that."""
+    root = tmp_path_factory.mktemp("configured")
+    shutil.copytree(ROOT / "conf", root / "conf")
+    shutil.copytree(zoo.model(), root / "models/tiny")
+    project = Configured(root)
     project.write("conf/model/tiny.yaml", "source: models/tiny\n")
     for name in ("calibration", "evaluation"):
         project.write(f"conf/data/tiny-{name}.txt", name)
     project.configure(SMALL, model="tiny", quantize="int4_awq")
-    project.run_configure()
-    return project
+    with contextlib.chdir(root):
+        project.run_configure()
+    return root
+
+
+@pytest.fixture
+def here(configured_once, tmp_path, monkeypatch, caplog):
+    """The working directory is a configured project, with its model in `models/tiny`."""
+    shutil.copytree(configured_once, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, "pipeline")
+    return Configured(tmp_path)
