@@ -72,7 +72,7 @@ def test_a_type_of_llama_cpps_own_lists_what_was_really_written(zoo):
     manifest = read_manifest(folder)
     types = manifest.details["tensor_types"]
     assert {"Q4_K", "Q5_0"} <= set(types) == {tensor.tensor_type.name for tensor in tensors(folder).values()}
-    assert set(manifest.files) == {"model.gguf", "tokenizer.json", "tokenizer_config.json"}
+    assert set(manifest.files) == {"model.gguf", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
     with open_engine(folder) as runner:
         assert 1e-3 < kl(zoo.original(model).score(TEXT), runner.score(TEXT)) < 0.1
 

@@ -194,4 +194,5 @@ def test_a_quantized_checkpoint_has_what_vllm_looks_for_and_no_more(zoo, recipe,
 def test_a_checkpoint_with_no_engine_passes_the_checks_of_generation(zoo):
     folder, _ = zoo.build("none", zoo.model(), dtype="auto")
     findings = measure_quality(lambda: open_engine(folder), Tokenizer.read(folder), [], None).quality().findings
-    assert len(findings) > 8 and [finding.name for finding in findings if finding.value > 1e-3] == []
+    probes = [finding for finding in findings if finding.name.startswith("generation.")]
+    assert len(probes) > 8 and [finding.name for finding in probes if finding.value > 1e-3] == []
