@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from pipeline.cli.choosing import chosen_workspace
 from pipeline.errors import InputError
-from pipeline.experiments.runs import dotted, present_runs
+from pipeline.experiments.runs import present_runs
 from pipeline.planning.composition import compose_params
 from pipeline.planning.named_targets import Changes, as_changes
+from pipeline.planning.nesting import dotted
 from pipeline.planning.params import TARGETS_KEY, present_params
 from pipeline.planning.sweeps import parse_values
 from pipeline.projects.targets import add_targets, remove_target

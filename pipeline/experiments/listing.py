@@ -12,7 +12,8 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.experiments.git import git, head_commit
 from pipeline.experiments.lockfile import LOCK, Reader, read_workspace
-from pipeline.experiments.runs import dotted, target_run
+from pipeline.experiments.runs import target_run
+from pipeline.planning.nesting import dotted
 from pipeline.reporting.ranking import Run
 from pipeline.workspace import Workspace
 

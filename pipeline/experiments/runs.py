@@ -1,7 +1,6 @@
 """A target's settings and results, as the workspace or a commit has them."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from pipeline.experiments.lockfile import Reader, declared_targets, read_workspace, unfinished_stage
 from pipeline.files import write_text
 from pipeline.planning.inputs import settings_digests
+from pipeline.planning.nesting import dotted
 from pipeline.planning.params import params_in_state
 from pipeline.reporting.overview import overview_page
 from pipeline.reporting.ranking import Results, Run
@@ -30,13 +30,6 @@ def target_run(workspace: Workspace, read: Reader) -> Run:
         return replace(run, status="it was not built with these settings")
     results = _results(workspace, read)
     return replace(run, results=results, status="passed" if results.passed else "failed")
-
-
-def dotted(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in params.items():
-        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
-    return flat
 
 
 def _results(workspace: Workspace, read: Reader) -> Results:

@@ -13,12 +13,12 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.errors import ConfigError
+from pipeline.planning.nesting import Key, flatten
 from pipeline.planning.params import config_files
 from pipeline.planning.presets import DEFAULTS, GROUPS, preset_files
 from pipeline.text.reading import check_size
 
 Params = dict[str, Any]
-Key = tuple[str, ...]
 LIMIT_MB = 1
 _MOST_VALUES = 20_000  # in one file, with its aliases written out
 _LATE_HEADER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s+(?:#.*\s+)*?#\s*@package")
@@ -90,14 +90,6 @@ def group_options(conf: Path, group: str) -> Iterator[tuple[str, Params]]:
         except ConfigError:
             continue  # an option that is not in use may be broken
         yield name, values if group == "recipe" else {group: values}
-
-
-def flatten(params: Mapping[str, Any], prefix: Key = ()) -> dict[Key, Any]:
-    flat: dict[Key, Any] = {}
-    for name, value in params.items():
-        key = (*prefix, name)
-        flat |= flatten(value, key) if isinstance(value, dict) and value else {key: value}
-    return flat
 
 
 def replaced_settings(conf: Path, choices: Mapping[str, str]) -> dict[str, str]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from pipeline.engines.registry import foreign_options
 from pipeline.errors import ConfigError
-from pipeline.planning.composition import Key, Params, compose_params, flatten, load_yaml
+from pipeline.planning.composition import Params, compose_params, load_yaml
+from pipeline.planning.nesting import Key, dotted, flatten
 from pipeline.planning.overrides import ABSENT, Composer, Override
 from pipeline.planning.params import TARGETS_KEY, target_files
 from pipeline.planning.presets import GROUPS
@@ -40,7 +41,7 @@ def read_changes(path: Path) -> Changes:
 
 def as_changes(given: dict[str, Any]) -> Changes:
     """Keys may be dotted, nested or both."""
-    return {tuple(".".join(map(str, key)).split(".")): value for key, value in flatten(given).items()}
+    return {tuple(key.split(".")): value for key, value in dotted(given).items()}
 
 
 def compose_target(composer: Composer, changes: Changes, overrides: list[Override], source: str) -> Params:

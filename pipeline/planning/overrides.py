@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ConfigError
-from pipeline.planning.composition import Key, Params, compose_params, flatten, group_options
+from pipeline.planning.composition import Params, compose_params, group_options
+from pipeline.planning.nesting import Key, flatten
 from pipeline.planning.presets import GROUPS, preset_files
 
 Override = dict[str, Any]  # `key` (a list of names), `value`, `was`, and whether it chooses a `group`

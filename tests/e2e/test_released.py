@@ -20,7 +20,8 @@ import yaml
 from pipeline.cli.main import main
 from pipeline.files import folder_files, sha256
 from pipeline.graph import dvc_yaml
-from pipeline.planning.composition import compose_params, flatten
+from pipeline.planning.composition import compose_params
+from pipeline.planning.nesting import flatten
 from pipeline.planning.presets import with_defaults
 from tests.support.project import ROOT, Project
 

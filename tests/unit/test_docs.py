@@ -8,7 +8,7 @@ from pipeline.cli.main import COMMANDS
 from pipeline.engines.llama_cpp.tolerances import GGUF_LOSSES
 from pipeline.engines.support import support_table
 from pipeline.formats import PRESETS
-from pipeline.planning.composition import flatten
+from pipeline.planning.nesting import flatten
 from pipeline.planning.presets import DEFAULTS
 from tests.support.project import ROOT
 
