@@ -88,8 +88,9 @@ def _choices(where: str, value: Any) -> tuple[str, ...]:
 def _gold(where: str, gold: Any, choices: tuple[str, ...]) -> str:
     if isinstance(gold, str) and gold.strip() in choices:
         return gold.strip()
-    if type(gold) in (int, str) and str(gold).strip() in map(str, range(len(choices))):
-        return choices[int(gold)]
+    index = str(gold).strip().removesuffix(".0")  # pandas writes floats in a column that has gaps
+    if index in map(str, range(len(choices))):
+        return choices[int(index)]
     raise InputError(
         f"{where}: `gold` is {json.dumps(gold)[:60]}, which is none of the {len(choices)} choices.",
         "Give the right choice's index, from 0, or its text in quotes.",

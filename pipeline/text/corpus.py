@@ -51,7 +51,7 @@ def read_documents(corpus: Corpus) -> Iterator[Document]:
 
 def file_documents(path: Path, column: str) -> Iterator[Document]:
     """A record is a document, and so is a paragraph of plain text. Empty ones are passed over."""
-    for where, row in read_rows(path, LIMIT_MB, paragraphs):
+    for where, row in read_rows(path, LIMIT_MB, paragraphs, column=column):
         if not is_empty(row) and (document := _document(where, row, column)):
             yield document
 

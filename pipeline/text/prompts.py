@@ -11,6 +11,7 @@ from pipeline.sources.data_files import local_data_files
 from pipeline.text.chats import CHAT_KEYS, TURN_KEYS, Chat, as_chat, content_text
 from pipeline.text.reading import data_suffix, numbered_lines, read_text
 from pipeline.text.rows import TABLE_SUFFIXES, is_empty, lines, read_rows
+from pipeline.text.tables import without_title
 
 LIMIT_MB = 64
 TOKEN_SUFFIXES = (*TABLE_SUFFIXES, ".npy")
@@ -57,7 +58,9 @@ def _file_prompts(path: Path, fill: int | None) -> Iterator[PromptEntry]:
 
 def _has_texts(table: str) -> bool:
     """Whether a heading names prompts, and a row has more than numbers. Token rows may have that heading too."""
-    rows = (line for _, line in numbered_lines(table) if not line.lstrip('"').startswith("sep="))
+    rows = (
+        line for _, line in numbered_lines(without_title(table, _HEADINGS)) if not line.lstrip('"').startswith("sep=")
+    )
     named = not _HEADINGS.isdisjoint(re.findall(r"\w+", next(rows, "").lower()))
     return named and any(re.search(r"[^\W\d]", line) for line in rows)
 

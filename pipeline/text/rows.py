@@ -11,16 +11,22 @@ from pipeline import machine
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.text.chats import CHAT_KEYS
 from pipeline.text.reading import JSON_SUFFIXES, data_suffix, json_records, numbered_lines, read_text
-from pipeline.text.tables import table_rows
+from pipeline.text.tables import table_rows, without_title
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+RECORD_KEYS = {"text", "turns", *CHAT_KEYS}
 Row = tuple[str, Any]  # where it is, for errors, and a record or a text
 Splitter = Callable[[Path, str], Iterator[Row]]
 _UNREAD_SUFFIXES = (".zst", ".bz2", ".xz", ".zip", ".tar", ".arrow", ".xlsx", ".xls", ".ods")
 
 
-def read_rows(path: Path, limit_mb: int, split: Splitter, shown: Path | None = None) -> Iterator[Row]:
-    """`split` makes rows of plain text. `shown` is the file's name in errors, if that is not `path`."""
+def read_rows(
+    path: Path, limit_mb: int, split: Splitter, shown: Path | None = None, column: str = "text"
+) -> Iterator[Row]:
+    """`split` makes rows of plain text. `shown` is the file's name in errors, if that is not `path`.
+
+    A table's headings are on the line that has `column`, or another key of a record.
+    """
     suffix = data_suffix(path)
     if suffix in _UNREAD_SUFFIXES:
         raise UnsupportedError(f"{path}: {suffix} files are not read.", "Save it as JSON Lines, CSV or Parquet.")
@@ -28,7 +34,7 @@ def read_rows(path: Path, limit_mb: int, split: Splitter, shown: Path | None = N
         return _parquet_rows(path, limit_mb)
     text = read_text(path, limit_mb)
     if suffix in TABLE_SUFFIXES:
-        return table_rows(shown or path, text)
+        return table_rows(shown or path, without_title(text, {column.lower(), *RECORD_KEYS}))
     return (json_records if suffix in JSON_SUFFIXES or _starts_with_record(text) else split)(shown or path, text)
 
 
@@ -51,7 +57,7 @@ def _starts_with_record(text: str) -> bool:
     """JSON Lines under another name. A text that merely is JSON has none of a data set's keys."""
     with suppress(StopIteration, ValueError, RecursionError):
         first = json.loads(next(numbered_lines(text))[1])
-        return isinstance(first, dict) and not first.keys().isdisjoint({"text", "turns", *CHAT_KEYS})
+        return isinstance(first, dict) and not first.keys().isdisjoint(RECORD_KEYS)
     return False
 
 

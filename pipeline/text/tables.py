@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pipeline.errors import InputError
@@ -11,6 +11,18 @@ from pipeline.text.reading import data_suffix
 
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_ANNOUNCEMENT = re.compile(r'"?sep=(.)"?(?=\n)')  # Excel's way to name the delimiter
+_MOST_TITLE_LINES = 8
+
+
+def without_title(text: str, headings: Collection[str]) -> str:
+    """Blanks the lines above the first that has one of `headings` as a cell. The others keep their numbers."""
+    lines = text.split("\n", _MOST_TITLE_LINES + 1)
+    for number, line in enumerate(lines[: _MOST_TITLE_LINES + 1]):
+        if any(cell.strip(' "').lower() in headings for cell in re.split(r"[,;\t|]", line)):
+            kept = (above if _ANNOUNCEMENT.match(f"{above}\n") else "" for above in lines[:number])
+            return "\n".join([*kept, *lines[number:]])
+    return text
 
 
 def table_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, str | None]]]:
@@ -33,7 +45,7 @@ def table_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, str | Non
 
 
 def _lines(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
-    if announced := re.match(r'"?sep=(.)"?(?=\n)', text):  # Excel's way to name the delimiter
+    if announced := _ANNOUNCEMENT.match(text):
         text = text[announced.end() :]
     header = next(re.finditer(r"\S.*", text), [""])[0]
     delimiter = announced[1] if announced else _delimiter(path, _QUOTED.sub("", header))

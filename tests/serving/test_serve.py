@@ -23,6 +23,7 @@ from pipeline.serving.answering import _GrowingText
 from pipeline.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.serving import serving
+from tests.support.targets import TARGETS
 
 TEXTS = tiny.sentences(16, seed=11)
 
@@ -229,3 +230,16 @@ def test_a_completion_keeps_the_blank_that_sentencepiece_drops_at_a_texts_start(
     for before, expected in (([0], " upon"), ([], "upon")):
         growing = _GrowingText(Tokenizer(backend, {}, None), (), (), before)
         assert growing.add(1) + growing.rest() == expected
+
+
+@pytest.mark.parametrize("name", [*TARGETS, "none"])
+def test_every_engine_serves_the_originals_answer(zoo, tokenizer, name):
+    built, _ = TARGETS[name].build(zoo, zoo.model()) if name in TARGETS else zoo.build(name, zoo.model(), dtype="auto")
+    prompt = Prompt(tokenizer.encode_chat(asking(TEXTS[0])))
+    (answer,) = zoo.original(zoo.model()).generate([prompt], Sampling(max_new_tokens=6))[0].beams
+    with serving(built, models={"base": BASE}) as (url, _):
+        request = {"model": "base", "messages": asking(TEXTS[0]), "max_tokens": 6}
+        chunks = connect(url).chat.completions.create(**request, stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == tokenizer.decode(answer)
+        listed = connect(url).chat.completions.create(**request, logprobs=True).choices[0].logprobs.content
+        assert len(listed) == len(answer)

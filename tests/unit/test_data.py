@@ -151,3 +151,19 @@ def test_any_file_is_read_as_text_and_ids_or_refused_with_a_message(tmp_path_fac
             assert all(isinstance(turn, str) for turn in read_turns(path))
         with suppress(EnginesmithError):
             assert read_records(path)
+
+
+@pytest.mark.parametrize(
+    "title", ["Prompts for the text model\n\n", "# exported: 2026-03-10;\n", "sep=;\nabout;what\n"]
+)
+def test_a_title_above_a_tables_headings_is_passed_over(tmp_path, title):
+    path = save(tmp_path / "a.csv", f"{title}kind;Text\nprompt;Why, then?\ntext;How?\n")
+    assert list(file_documents(path, "text")) == ["Why, then?", "How?"]
+    prompts = read_prompts(path)
+    assert [prompt.text for prompt in prompts] == ["Why, then?", "How?"]
+    assert prompts[0].where.endswith(f"line {title.count(chr(10)) + 2}")
+
+
+def test_a_cell_that_reads_like_a_heading_is_data_below_the_named_column(tmp_path):
+    path = save(tmp_path / "a.csv", "kind,body\nmail,Why?\ntext,How?\n")
+    assert list(file_documents(path, "body")) == ["Why?", "How?"]

@@ -43,6 +43,7 @@ def records(folder, *values):
         ({"json_schema": {"type": "number"}}, ["1.5"], ["NaN", '"1"', "```\n1\n```", "[" * 5000]),
         ({"json_schema": {"$ref": "#/$defs/a", "$defs": {"a": {"required": ["b"]}}}}, ['{"b": 1}'], ["{}"]),
         ({"choices": ["x", "y"], "gold": 1}, ["y"], ["x"]),
+        ({"choices": ["x", "y"], "gold": 1.0}, ["y"], ["x"]),
         ({"choices": [1, 0], "gold": "1", "regex": None}, ["1"], ["0"]),
     ],
 )
