@@ -158,3 +158,11 @@ def test_16_bit_engines_on_cuda_follow_the_simulation_and_repeat(zoo, family, dt
             assert (np.median if family == "olmoe" else np.mean)([*map(kl, expected, logits)]) < limit
     with open_engine(folder) as runner:
         np.testing.assert_array_equal(stepped_logits(runner), stepped)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("family", ["gemma4_text", "deepseek_v3", "gpt_oss", "qwen3_5_text"])
+def test_each_kind_of_attention_decodes_in_16_bits_on_cuda(zoo, family):
+    model = zoo.model(family)
+    with open_engine(zoo.build("aoti", model, dtype="float16")[0]) as runner:
+        assert np.median([*map(kl, zoo.original(model).score(TEXT), stepped_logits(runner))]) < 1e-4

@@ -22,13 +22,13 @@ def error(expected, actual):
     return float((actual.cpu() - expected).norm() / expected.norm())
 
 
-def random_linear(kind, rows, columns):
+def random_linear(kind, rows, columns, group=64):
     return Linear(
         kind=kind,
         values=torch.randint(-8, 8, (rows, columns)).to(
             {"float": torch.float32, "fp8": torch.float8_e4m3fn}.get(kind, torch.int8)
         ),
-        scales=None if kind == "float" else torch.rand(rows, 9 if kind == "int4" else 1),
+        scales=None if kind == "float" else torch.rand(rows, columns // group if kind == "int4" else 1),
         bias=30 * torch.randn(rows),
         input_scale=torch.tensor(2.0**-8) if kind == "fp8" else None,
     )
@@ -47,7 +47,7 @@ def test_the_product_equals_float64(kind, dtype):
         expected = seen.double() @ linear.dequantize(torch.float64).T + linear.bias + residual
         actual = project(x.cuda(), weights, "layer", setup, decoding, residual.cuda()).sum(0)
         assert error(expected, actual) < TOLERANCE[dtype]
-    if kind != "int4" and dtype != "float32":
+    if dtype != "float32":
         gate, up = (expected - residual).chunk(2, -1)
         weights = place(pack("gate_up", linear, setup.compute), setup)
         inner = torch.nn.functional.silu(gate) * up
@@ -56,6 +56,31 @@ def test_the_product_equals_float64(kind, dtype):
         scale = inner.abs().max().float() / 600  # so that some are clamped
         rounded = fused_gate(x.cuda(), weights | {"down.input_scale": scale.cuda()}, setup)
         assert error(round_to("fp8", inner, scale), rounded.float() * scale) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "columns", "group", "slots"),
+    [
+        ("int4", 8200, 640, 128, 3),
+        ("int4", 200, 4224, 128, 3),
+        ("int4", 200, 4128, 32, 3),
+        ("int4", 200, 256, 128, 3),
+        ("int4", 200, 576, 32, 17),
+        ("fp8", 200, 3072, None, 3),
+        ("float", 17000, 320, None, 3),
+    ],
+)
+def test_each_tiling_equals_float64_in_any_number_of_parts(kind, rows, columns, group, slots):
+    torch.manual_seed(0)
+    setup = replace(SETUP, cache_shape=(2, slots, 2, 1200, 96))
+    linear = random_linear(kind, rows, columns, group)
+    weights = place(pack("layer", linear, setup.compute), setup)
+    x = torch.randn(19, 1, columns)
+    seen = round_to("fp8", x, linear.input_scale) if kind == "fp8" else x
+    expected = seen.double() @ linear.dequantize(torch.float64).T + linear.bias
+    for parts in (None, 1, 8):
+        actual = project(x.cuda(), weights, "layer", setup, True, parts=parts).sum(0)
+        assert error(expected, actual) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.parametrize("kind", ["float", "int8", "int4", "fp8"])
@@ -80,23 +105,23 @@ def test_each_pair_is_multiplied_by_its_own_expert(kind):
         expected = torch.stack([expert.dequantize() @ row + expert.bias for row, expert in pairs])
         routing = route(chosen.cuda())
         assert error(expected, project_routed(x.cuda(), weights, "gate_up", SETUP, routing)) < TOLERANCE["bfloat16"]
-        if kind != "int4":
-            gate, up = expected.chunk(2, -1)
-            inner = fused_gate(x.cuda(), weights, SETUP, routing).float()
-            assert error(torch.nn.functional.silu(gate) * up, inner) < 2 * TOLERANCE["bfloat16"]
+        gate, up = expected.chunk(2, -1)
+        inner = fused_gate(x.cuda(), weights, SETUP, routing).float()
+        assert error(torch.nn.functional.silu(gate) * up, inner) < 2 * TOLERANCE["bfloat16"]
 
 
 @pytest.mark.parametrize(
     ("dtype", "fp8", "window", "softcap"),
     [("float32", False, None, 0), ("float32", True, 70, 5), ("bfloat16", True, None, 0), ("float16", False, 70, 0)],
 )
-def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, window, softcap):
+@pytest.mark.parametrize("heads", [2, 6])
+def test_attention_equals_the_cpu_and_reads_only_the_live_cache(heads, dtype, fp8, window, softcap):
     torch.manual_seed(0)
     gpu = replace(SETUP, dtype=dtype, fp8_cache=fp8)
     cpu = replace(gpu, device="cpu", dtype="float32")
     caches = [torch.full(gpu.cache_shape, torch.nan).to(one.device, one.cache_type) for one in (cpu, gpu)]
     settings = attention_settings(0.1, window, (0.5, 0.25))
-    sinks = 3 * torch.randn(6) if window else None
+    sinks = 3 * torch.randn(heads) if window else None
     for slots, positions, decoding in (
         ([1], [range(1090)], False),
         ([1], [range(1090, 1101)], False),
@@ -105,7 +130,7 @@ def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, wind
         ([1], [[1102]], True),
     ):
         positions = torch.tensor(positions)
-        qkv = torch.randn(2 if decoding else 1, *positions.shape, 10, 96)
+        qkv = torch.randn(2 if decoding else 1, *positions.shape, heads + 4, 96)
         angles = 6 * torch.rand(*positions.shape, 48)
         rest = [torch.tensor(slots), positions, torch.stack([angles.cos(), angles.sin()], 2), torch.arange(1103)]
         expected = attend(qkv, LayerInputs(caches[0], *rest), settings, cpu, decoding, softcap, sinks)
@@ -113,6 +138,10 @@ def test_attention_equals_the_cpu_and_reads_only_the_live_cache(dtype, fp8, wind
         actual = attend(qkv.cuda(), step, settings.cuda(), gpu, decoding, softcap, sinks.cuda() if window else None)
         # A last-bit difference now and then tips a key into the next FP8 value.
         assert error(expected, actual) < max(TOLERANCE[dtype], 1e-3 * fp8)
+    scale = actual.abs().max() / 600  # so that some are clamped
+    rounding = (sinks.cuda() if window else None, torch.float8_e4m3fn, scale)
+    rounded = attend(qkv.cuda(), step, settings.cuda(), gpu, True, softcap, *rounding)
+    assert error(round_to("fp8", actual, scale).cpu(), rounded.float() * scale) < 0.01
 
 
 @pytest.mark.parametrize("scale", [None, 0.005])
@@ -127,6 +156,30 @@ def test_the_norm_equals_torch(scale):
     assert error(stream.sum(0), x) < 1e-6
     expected = round_to("fp8", expected, torch.tensor(scale)) if scale else expected
     assert error(expected, operand.float() * (scale or 1)) < 5e-3
+
+
+@pytest.mark.parametrize("kind", ["float", "int4", "fp8"])
+def test_kernels_that_start_early_change_no_bit(kind):
+    from pipeline.engines.aoti.norm_kernel import rms_norm
+
+    torch.manual_seed(0)
+    hidden, layers = 2048, 20
+    weights = place(pack("layer", random_linear(kind, hidden, hidden), SETUP.compute), SETUP)
+    gain, eps, table = torch.randn(hidden).cuda(), torch.tensor(0.5).cuda(), torch.randn(9, 4, 1, 1, hidden).cuda()
+    operand = (torch.float8_e4m3fn, weights["layer.input_scale"]) if kind == "fp8" else (SETUP.compute, None)
+
+    def step(inputs):
+        stream = table[inputs[0]].squeeze(0)
+        for _ in range(layers):
+            x, normed = rms_norm(stream, gain, eps, *operand)
+            stream = project(normed, weights, "layer", SETUP, True, x)
+        return stream.sum(0).flatten(1)
+
+    graph = StepGraph(step, [[0]] * 4, None, 100)
+    assert graph.early_kernels == (2 * layers - 1 if torch.cuda.get_device_capability() >= (9, 0) else 0)
+    for token in [*range(9)] * 5:
+        inputs = [[token], [0], [0], [0]]
+        assert torch.equal(torch.tensor(graph.run(inputs)), step(torch.tensor(inputs).cuda()).cpu())
 
 
 @pytest.mark.parametrize(("detour", "ahead"), [(None, 1), (12, 0)])

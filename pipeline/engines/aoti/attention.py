@@ -29,16 +29,20 @@ def attend(
     decoding: bool,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    operand_type: torch.dtype | None = None,
+    operand_scale: Tensor | None = None,
 ) -> Tensor:
     """Apply RoPE, write keys and values to the cache, and attend.
 
     `qkv` is float32 [parts, rows, new, heads + 2 * kv_heads, head_dim]. Returns float32 [rows, new, heads * head_dim].
-    The cache holds keys and values divided by their scales. `sinks` has a score for each head.
+    The cache holds keys and values divided by their scales. `sinks` has a score for each head. A decode step on a GPU
+    can return `operand_type` instead, which is FP8 if there is an `operand_scale`.
     """
     if setup.cuda:
         from pipeline.engines.aoti.attention_kernels import attend_one, attend_several
 
-        return (attend_one if decoding else attend_several)(qkv.contiguous(), step, settings, setup, softcap, sinks)
+        arguments = (qkv.contiguous(), step, settings, setup, softcap, sinks)
+        return attend_one(*arguments, operand_type, operand_scale) if decoding else attend_several(*arguments)
     kv_heads = setup.cache_shape[2]
     scale, window, key_scale, value_scale = settings.unbind()
     query, key, value = qkv.sum(0).split([qkv.shape[3] - 2 * kv_heads, kv_heads, kv_heads], 2)

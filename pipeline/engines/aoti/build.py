@@ -1,6 +1,7 @@
 """Writes the weights one layer at a time, and compiles a program for each kind of layer."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,9 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
     dtype = job.options.compute_type(model)
     units: Any
     ranks: dict[str, int] = {}
-    parts = 1
     if isinstance(model, Decoder):
         units = DescribedModel(checkpoint, getattr(torch, dtype))
         ranks = lora_ranks(model, load_adapters(job.output, model, job.adapters))
-        if device == "cuda":
-            parts = 8 if recipe.group_size else 4
     else:
         from pipeline.engines.aoti.traced import TracedModel
 
@@ -44,8 +42,10 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
         dtype=dtype,
         fp8_cache=recipe.kv_cache == "fp8",
         cache_shape=(2, slots, units.kv_heads, job.limits.max_seq_len, units.head_dim),
-        parts=parts,
+        parts=1,
     )
+    if setup.cuda and isinstance(model, Decoder):
+        setup = replace(setup, parts=8 if recipe.group_size and not setup.few_rows else 4)
     setups = setup.by_layer(model)
     compiler = Compiler(job.output, setup, model.hidden)
     programs = []

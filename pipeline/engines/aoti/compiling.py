@@ -4,12 +4,16 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from filelock import FileLock
 from torch import Tensor
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.choices import InductorChoices
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import fresh_cache
@@ -55,6 +59,7 @@ class Compiler:
         self._names: dict[str, str] = {}
         self._context = [
             setup.dtype,
+            setup.few_rows,
             hidden,
             machine.versions("torch", "triton", "transformers"),
             machine.hardware(setup.device).plain(),
@@ -135,7 +140,12 @@ class Compiler:
         with FileLock(kept.with_suffix(".lock")):
             if not kept.exists():
                 # Builds that run side by side would overwrite each other's files in a shared folder.
-                with working(f"Compiling {name}"), fresh_cache(), V.set_choices_handler(_OnePassNorms()):
+                with (
+                    working(f"Compiling {name}"),
+                    fresh_cache(),
+                    V.set_choices_handler(_OnePassNorms()),
+                    _pure_assembly(),
+                ):
                     exported = torch.export.export(
                         _Program(function),
                         (inputs, in_order(weights)),
@@ -150,6 +160,14 @@ class Compiler:
         target = self.output / program_file(name)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(kept, target)
+
+
+def _pure_assembly() -> AbstractContextManager[Any]:
+    """torch takes a kernel with one of our `hints` to write to all of its arguments, and would copy the weights."""
+    operation = triton_kernel_wrap.Op
+    return patch.object(
+        triton_kernel_wrap, "Op", lambda *values, **named: replace(operation(*values, **named), is_pure=True)
+    )
 
 
 def _inductor_settings(setup: Setup) -> dict[str, Any]:

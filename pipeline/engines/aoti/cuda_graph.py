@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.engines.aoti.overlap import overlap_kernels
+
 _STREAK = 4  # steps that must continue greedily before the next is started on a guess
 
 
@@ -27,11 +29,13 @@ class StepGraph:
         # A plain run loads the kernels, which a capture cannot. The first replay writes the same keys again.
         logits = step(given).cpu()
         self._results = [(logits.pin_memory(), self._inputs.cpu().pin_memory(), torch.cuda.Event()) for _ in range(2)]
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.graph(self._graph, pool=pool):
             self._logits = step(given)
             torch.argmax(self._logits, -1, out=given[0])
             self._inputs[2:].add_(1)
+        self.early_kernels = overlap_kernels(self._graph)
+        self._graph.instantiate()
         self.restart()
 
     def restart(self) -> None:

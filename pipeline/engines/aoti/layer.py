@@ -115,9 +115,14 @@ class _Layer:
             return self._shared_attention(x, mixer)
         return self._attention(x, mixer)
 
-    def _attend(self, qkv: Tensor, attention: Attending, step: LayerInputs) -> Tensor:
-        settings = self.weights["attention"]
-        return attend(qkv, step, settings, self.setup, self.decoding, attention.softcap or 0, self.weights.get("sinks"))
+    def _attend(self, qkv: Tensor, attention: Attending, step: LayerInputs, *, last: bool = True) -> Tensor:
+        """If this is the `last` step before the mixer's output layer, the result may be in that layer's type."""
+        weights = self.weights
+        reader = self.block.mixer.products[-1]
+        operand = fused_operand(weights, reader, self.setup, self.decoding) if last else None
+        scale = weights.get(f"{reader}.input_scale") if operand else None
+        settings = (weights["attention"], self.setup, self.decoding, attention.softcap or 0, weights.get("sinks"))
+        return attend(qkv, step, *settings, operand, scale)
 
     def _attention(self, x: Tensor, attention: Attention) -> Tensor:
         """The rows of its product are queries, keys, values, and then any gates."""
@@ -134,7 +139,8 @@ class _Layer:
             k = self._norm(k, "k_norm")
         if temperature := attention.temperature:
             q = q * (1 + temperature.gain * torch.log1p(self.step.positions // temperature.period))[..., None, None]
-        mixed = self._attend(torch.cat([q, k, self._norm(v, "v_norm")], 2)[None], attention, self.step)
+        qkv = torch.cat([q, k, self._norm(v, "v_norm")], 2)
+        mixed = self._attend(qkv[None], attention, self.step, last=not attention.gated)
         return mixed * gate.flatten(2).sigmoid() if attention.gated else mixed
 
     def _shared_attention(self, x: Tensor, attention: SharedAttention) -> Tensor:
@@ -164,7 +170,7 @@ class _Layer:
         both_plain = functional.pad(torch.cat([q_plain, k_plain], 2), (0, size - attention.head_dim))
         qk = paired(both_rotated, both_plain, interleaved=attention.rope.interleaved)
         qkv = torch.cat([qk, functional.pad(v, (0, size - attention.value_dim))], 2)
-        mixed = self._attend(qkv[None], attention, self.step)
+        mixed = self._attend(qkv[None], attention, self.step, last=False)
         return mixed.unflatten(2, (attention.heads, size))[..., : attention.value_dim].flatten(2)
 
     def _inner(self, x: Tensor, mlp: Mlp) -> Tensor:

@@ -79,7 +79,8 @@ def project(
     if setup.cuda and decoding:
         from pipeline.engines.aoti.product_kernel import product
 
-        return product(rows, values, scales, input_scale, bias, residual, parts).unflatten(1, x.shape[:-1])
+        y = product(rows, values, scales, input_scale, bias, residual, parts, few_rows=setup.few_rows)
+        return y.unflatten(1, x.shape[:-1])
     if input_scale is not None and scales is not None:
         one = torch.ones((), device=x.device)
         y = torch._scaled_mm(rows, values.T, input_scale, one, out_dtype=torch.float32) * scales
@@ -97,7 +98,7 @@ def project_routed(x: Tensor, weights: Weights, name: str, setup: Setup, routing
     if setup.cuda:
         from pipeline.engines.aoti.product_kernel import product
 
-        return product(rows, values, scales, input_scale, bias, routing=routing).sum(0)
+        return product(rows, values, scales, input_scale, bias, routing=routing, few_rows=setup.few_rows).sum(0)
     assert bias is not None
     if routing.tiles is None:
         # Inductor fuses the lookup into the sum, so no matrix is copied.
@@ -120,8 +121,8 @@ def fused_operand(weights: Weights, name: str, setup: Setup, decoding: bool) -> 
 
 
 def can_fuse_gate(weights: Weights, setup: Setup, decoding: bool) -> bool:
-    """Whether `fused_gate` applies. INT4 is too slow in one part."""
-    plain = weights["gate_up.values"].dtype != torch.uint8 and "gate_up.lora_a" not in weights
+    """Whether `fused_gate` applies. With the tiles for many rows, INT4 is too slow in one part."""
+    plain = (setup.few_rows or weights["gate_up.values"].dtype != torch.uint8) and "gate_up.lora_a" not in weights
     return plain and fused_operand(weights, "down", setup, decoding) is not None
 
 
@@ -141,6 +142,7 @@ def fused_gate(x: Tensor, weights: Weights, setup: Setup, routing: Routing | Non
         gated_type=next_type,
         gated_scale=next_scale,
         routing=routing,
+        few_rows=setup.few_rows,
     )
     return inner[0] if routing else inner[0].unflatten(0, x.shape[:-1])
 

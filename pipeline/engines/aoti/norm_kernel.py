@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from pipeline.engines.aoti.hints import start_next, wait
+
 
 def rms_norm(
     stream: Tensor, weight: Tensor, eps: Tensor, operand_type: torch.dtype, scale: Tensor | None
@@ -23,23 +25,25 @@ def rms_norm(
     x = stream.new_empty(stream.shape[1:])
     operand = stream.new_empty(stream.shape[1:], dtype=operand_type)
     block = 1 << (hidden - 1).bit_length()
-    wrap_triton(_rms_norm)[tokens, 1](
+    wrap_triton(_rms_norm_overlapped)[tokens, 1](
         *(stream.contiguous(), weight, eps, scale, x, operand, tokens, parts, hidden, block),
-        num_warps=max(1, min(16, block // 256)),
+        num_warps=max(1, min(32, block // 128)),
     )
     return x, operand
 
 
 @triton.jit
-def _rms_norm(
+def _rms_norm_overlapped(
     parts, weight, eps, scale, summed, operand, tokens, PARTS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
 ):
+    start_next()
     column = tl.arange(0, BLOCK)
     index = tl.program_id(0) * HIDDEN + column
     live = column < HIDDEN
     gain = tl.load(weight + column, live, 0.0)
     floor = tl.load(eps)
     divisor = 1.0 if scale is None else tl.load(scale)
+    wait()
     x = tl.load(parts + index, live, 0.0)
     for part in tl.static_range(1, PARTS):
         x += tl.load(parts + part * tokens * HIDDEN + index, live, 0.0)

@@ -40,6 +40,11 @@ class Setup(Record):
         return self.device == "cuda"
 
     @property
+    def few_rows(self) -> bool:
+        """Whether the GPU's kernels are tuned for a small batch, at the cost of a large one."""
+        return self.cuda and self.cache_shape[1] <= 16
+
+    @property
     def compute(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
