@@ -83,6 +83,8 @@ gate:
   max_task_drop: auto
   min_speedup: null
   require_approved: false
+resources:
+  max_memory_gb: auto
 vars: null
 version: 2
 recipe: none

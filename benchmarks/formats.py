@@ -35,7 +35,7 @@ def measure(recipe: Quantization, folder: Path) -> Distance:
     from pipeline.evaluation.fidelity import Recorded, score
     from pipeline.evaluation.recording import Head
     from pipeline.evaluation.reference import WINDOWS
-    from pipeline.quantization.export import CalibrateJob
+    from pipeline.quantization.job import CalibrateJob
     from pipeline.quantization.standalone import make_checkpoint
     from pipeline.runtime.original import OriginalRunner
     from pipeline.runtime.runner import BASE
@@ -49,7 +49,7 @@ def measure(recipe: Quantization, folder: Path) -> Distance:
     windows = pack_windows(read_documents(Corpus(settings=calib)), tokenizer, calib, "calib")
     make_checkpoint(CalibrateJob(model=MODEL, output=folder, recipe=recipe, windows=windows), tokenizer, ends)
     runner = OriginalRunner(simulate(Checkpoint(folder)), ends)
-    original = Recorded(REFERENCE, Head.read(REFERENCE, "cpu"))
+    original = Recorded(REFERENCE, Head(REFERENCE, "cpu"))
     return score(runner, BASE, np.load(REFERENCE / WINDOWS), {"original": original}).loss().total
 
 

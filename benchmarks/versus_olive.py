@@ -129,7 +129,7 @@ def main(python: str, scratch: Path) -> None:
 
     olive("-c", SCORE, model, reference / "windows.npy")
     windows = np.load(reference / "windows.npy")
-    original = Recorded(reference, Head.read(reference, "cpu"))
+    original = Recorded(reference, Head(reference, "cpu"))
     kl = score(SavedLogits(theirs, windows), BASE, windows, {"original": original}).loss().total.kl
     size = sum(path.stat().st_size for path in folder_files(model).values()) / 1e6
     print(f"KL: ours {ours.metrics('quality')['total']['kl']:.3f}, Olive {kl:.3f}")

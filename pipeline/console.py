@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 T = TypeVar("T")
 log = logging.getLogger("pipeline")
@@ -88,17 +88,20 @@ def working(label: str) -> Iterator[None]:
         done.set()
 
 
-def track(items: Sequence[T], label: str) -> Iterator[T]:
-    """Iterate with a progress bar on a terminal, or with an occasional line elsewhere."""
-    screen = next((handler.stream for handler in log.handlers if isinstance(handler, logging.StreamHandler)), None)
-    if screen is not None and screen.isatty() and log.isEnabledFor(logging.INFO):
-        from tqdm import tqdm
+def track(items: Sequence[T], label: str, unit: str = "", *, start: int = 0) -> Iterator[T]:
+    """Iterate from `start` on, with a progress bar on a terminal, or with an occasional line elsewhere."""
+    from tqdm import tqdm
 
-        yield from tqdm(items, desc=label, file=screen, leave=False, delay=0.5, dynamic_ncols=True)
+    screen = next((handler.stream for handler in log.handlers if isinstance(handler, logging.StreamHandler)), None)
+    rest = items[start:]
+    if screen is not None and screen.isatty() and log.isEnabledFor(logging.INFO):
+        style: dict[str, Any] = {"unit": f" {unit}", "leave": False, "delay": 0.5, "dynamic_ncols": True}
+        yield from tqdm(rest, desc=label, total=len(items), initial=start, file=screen, **style)
         return
-    last = time.monotonic()
-    for done, item in enumerate(items):
-        if time.monotonic() - last > _HEARTBEAT_S:
-            log.info("  %s: %d of %d", label, done, len(items))
-            last = time.monotonic()
+    began = last = time.monotonic()
+    for done, item in enumerate(rest):
+        if (now := time.monotonic()) - last > _HEARTBEAT_S:
+            left = tqdm.format_interval((now - began) / done * (len(rest) - done))
+            log.info("  %s: %s, %s left", label, f"{start + done} of {len(items)} {unit}".rstrip(), left)
+            last = now
         yield item

@@ -14,6 +14,12 @@ def cpu_quota() -> int | None:
     return min((max(quota // period, 1) for quota, period in shares if quota > 0), default=None)
 
 
+def memory_quota() -> int | None:
+    """In bytes."""
+    limits = [*_values("", "memory.max"), *_values("memory", "memory.limit_in_bytes")]
+    return min((limit for (limit,) in limits), default=None)
+
+
 def _values(controller: str, *names: str) -> Iterator[list[int]]:
     """The numbers in these files of the process's group, and of each group above it. Version 2 has no `controller`."""
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []

@@ -132,7 +132,7 @@ class Rates(Record):
 
 class Speed(Rates, Metrics):
     baseline: Rates | None = optional()  # of transformers
-    speedup: float | None = optional()  # None beside a baseline: it would mislead, and `speedup_note` says why
+    speedup: float | None = optional()  # if it was asked for and is None, `speedup_note` says why
     speedup_spread: float | None = optional()
     speedup_note: str | None = optional()
     threads: int | None = None

@@ -99,6 +99,10 @@ class TaskSettings(Record):
     max_new_tokens: Count | Auto
 
 
+class ResourceSettings(Record):
+    max_memory_gb: Positive | Auto
+
+
 class GateSettings(Record):
     max_total_kl: Positive | Auto | None
     min_total_top1: Share | Auto | None
@@ -122,3 +126,4 @@ class Config(Record):
     tasks: TaskSettings
     benchmark: BenchmarkSettings
     gate: GateSettings
+    resources: ResourceSettings

@@ -98,7 +98,7 @@ class Spec(Record):
         return self
 
     def loads(self) -> Original | None:
-        """The original model, if the stage holds it in memory."""
+        """The original model, if the stage runs it."""
         return None
 
 
@@ -214,6 +214,7 @@ class BenchmarkSpec(RunningSpec):
     benchmark: BenchmarkSettings
     baseline: Original | None
     machine: str  # as the report names it
+    baseline_too_large: bool = False  # it was asked for, and is left out
 
     def loads(self) -> Original | None:
         return self.baseline

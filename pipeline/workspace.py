@@ -18,6 +18,7 @@ SPECS = ARTIFACTS / "specs"
 OVERRIDES = SPECS / "overrides.json"
 REVISIONS = SPECS / "revisions.json"
 INPUTS = SPECS / "inputs.lock"
+RESOURCES = SPECS / "resources.json"  # no stage depends on it, since it changes no result
 MODEL = ARTIFACTS / "model"
 ADAPTERS = ARTIFACTS / "adapters"
 WEIGHTS = MODEL / "weights.json"  # changes only when the network does, and not with its tokenizer

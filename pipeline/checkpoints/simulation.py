@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
@@ -16,8 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.checkpoints.info import FOLDS_FILE
 from pipeline.checkpoints.linear import Linear, round_to
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.models.adapting import attach_adapters
-from pipeline.models.loading import built_in_config, stored_tensors
+from pipeline.models.adapting import AdapterPart, attach_parts
+from pipeline.models.decoder import Model
+from pipeline.models.layered import Layered, Part
+from pipeline.models.loading import built_in_config, empty_model, stored_tensors
 from pipeline.models.separate_experts import separate_experts
 
 
@@ -45,18 +46,55 @@ class SimulatedLinear(nn.Linear):
         return nn.functional.linear(seen, self.weight, self.bias)
 
 
+class LayeredSimulation(Layered):
+    """As `simulate`, a block at a time, with these adapters attached."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu", adapters: Sequence[Path] = ()
+    ) -> None:
+        self.checkpoint = checkpoint
+        self._dtype = getattr(torch, dtype)
+        super().__init__(_empty(checkpoint, self._dtype), checkpoint.model.layers, device, len(adapters))
+        self._adapters = [AdapterPart.read(folder).split(self.layer_in) for folder in adapters]
+        self._complete(self.model, None)
+        self.model.to(device)
+
+    def _fill(self, part: Part) -> None:
+        self._complete(part.view, part.index)
+
+    def _complete(self, model: Any, layer: int | None) -> None:
+        _fill(model, self.checkpoint, self.checkpoint.model.only(layer), self._dtype, self.device)
+        _attach(model, self.checkpoint, [parts(layer) for parts in self._adapters])
+
+
 def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu") -> Any:
     """A transformers model whose linear layers, and FP8 cache if any, round as the checkpoint says."""
-    compute = getattr(torch, dtype)
-    with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(built_in_config(checkpoint.info.model_config), dtype=compute)
-    separate_experts(model, checkpoint.model)
-    names = {module: name for name, module in model.named_modules()}
-    exact = {norm.module for block in checkpoint.model.blocks for norm in block.norms.values() if norm.offset}
+    model = _empty(checkpoint, getattr(torch, dtype))
+    _fill(model, checkpoint, checkpoint.model, getattr(torch, dtype), device)
+    return model.to(device).eval()
+
+
+def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Sequence[Path]) -> Any:
+    return _attach(model, checkpoint, [AdapterPart.read(folder) for folder in folders])
+
+
+def _empty(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    model = empty_model(built_in_config(checkpoint.info.model_config), dtype)
+    if checkpoint.info.recipe.kv_cache == "fp8":
+        AttentionInterface.register("fp8_cache", _attend_through_fp8)
+        AttentionMaskInterface.register("fp8_cache", sdpa_mask)
+        model.config._attn_implementation = "fp8_cache"
+    return model
+
+
+def _fill(model: Any, checkpoint: Checkpoint, description: Model, compute: torch.dtype, device: str) -> None:
+    """`model` may be a part of one. `description` has the blocks that it has."""
+    separate_experts(model, description)
+    exact = {norm.module for block in description.blocks for norm in block.norms.values() if norm.offset}
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
-    for module, name in names.items():
+    stored_embedding, stored_head = checkpoint.ends(*checkpoint.info.ends)
+    for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear | Conv1D):
             stored = checkpoint.module(stored_head if module is head else name)
             model.set_submodule(name, SimulatedLinear(stored, compute, device))
@@ -67,26 +105,22 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
                 setattr(module, key, nn.Parameter(value, requires_grad=False))
         if (scales := checkpoint.kv_scales(name)) and hasattr(module, "layer_idx"):
             module.kv_scales = [scale.to(device) for scale in scales]
-    if checkpoint.model.tied:
+    if head and checkpoint.model.tied:
         embedding.weight = model.get_output_embeddings().weight
-    else:
+    elif head:
         embedding.weight = nn.Parameter(checkpoint.module(stored_embedding).dequantize(compute), requires_grad=False)
-    if checkpoint.info.recipe.kv_cache == "fp8":
-        AttentionInterface.register("fp8_cache", _attend_through_fp8)
-        AttentionMaskInterface.register("fp8_cache", sdpa_mask)
-        model.config._attn_implementation = "fp8_cache"
-    return model.to(device).eval()
 
 
-def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Sequence[Path]) -> Any:
+def _attach(model: Any, checkpoint: Checkpoint, adapters: Sequence[AdapterPart]) -> Any:
     """By PEFT itself, so that a fault in our own reading of an adapter cannot reach the simulation as well."""
-    model = attach_adapters(model, folders)
-    if folders and (path := checkpoint.folder / FOLDS_FILE).exists():
+    adapted = attach_parts(model, adapters)
+    if adapters and (path := checkpoint.folder / FOLDS_FILE).exists():
         # These layers get their input smoothed already, and the adapter was trained on it as it was.
-        for name, fold in load_file(path).items():
-            for lora_a in getattr(model.get_base_model().get_submodule(name), "lora_A", {}).values():
-                lora_a.weight.data = lora_a.weight.data / fold.to(lora_a.weight)
-    return model
+        folds = load_file(path)
+        for name, module in model.named_modules():
+            for lora_a in getattr(module, "lora_A", {}).values() if name in folds else ():
+                lora_a.weight.data = lora_a.weight.data / folds[name].to(lora_a.weight)
+    return adapted
 
 
 def _rounded(kind: Any, x: Tensor, scale: Tensor) -> Tensor:

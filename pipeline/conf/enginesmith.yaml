@@ -84,4 +84,7 @@ gate: # a number, null for no check, or auto for the measured default of the for
   min_speedup: null # decode rate over that of transformers
   require_approved: false # true fails a build to which no approved goldens apply
 
+resources:
+  max_memory_gb: auto # for the stages that run the model in torch; auto follows the machine and its container
+
 vars: null # values of your own, to use elsewhere by interpolation

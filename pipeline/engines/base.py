@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pipeline.checkpoints.requantized import Requantized
     from pipeline.engines.jobs import BuildJob, OpenJob
     from pipeline.manifest import Manifest
-    from pipeline.quantization.export import CalibrateJob
+    from pipeline.quantization.job import CalibrateJob
     from pipeline.runtime.runner import Runner
     from pipeline.text.embedded import EmbeddedText
 
@@ -74,6 +74,17 @@ class OwnFormat:
     name: str
     max_kl: float
     min_top1: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What an open engine holds on its device, in bytes."""
+
+    weights: float
+    cache_number: float = 2  # for each number in the KV cache
+    reserves_cache: bool = False  # for its limits, at once. Otherwise the cache grows with the text.
+    mapped: float = 0  # its file, beside `weights`. The system takes these pages back when it needs them.
+    library: float = 1.5e8  # on the host
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +159,10 @@ class Engine(ABC, Generic[Options]):
     def gpus(self, options: Options) -> int:
         """How many GPUs a run occupies."""
         return int(self.device(options) == "cuda")
+
+    def footprint(self, target: Target[Options], size: float) -> Footprint:
+        """`size` is that of its weights on disk."""
+        return Footprint(weights=size)
 
     def toolchain(self, options: Options) -> dict[str, str]:
         """Versions for the cache keys and the manifest. Called on every run, so it must be quick."""

@@ -13,6 +13,7 @@ from pipeline.files import copy_files, write_json
 from pipeline.limits import Limits
 from pipeline.machine import Hardware
 from pipeline.manifest import Manifest, hash_files
+from pipeline.memory import release_memory
 from pipeline.runtime.runner import BASE, Prompt, Sampling
 from pipeline.sources.licences import licence_files
 from pipeline.sources.repository import local_weight_files, read_origin
@@ -72,6 +73,7 @@ def build_engine(
         notes=(*info.notes, *declared.notes),
     )
     manifest.write(output)
+    release_memory()
     with open_engine(output, verify=False) as runner:
         ids = tokenizer.encode("Hello")[: min(limits.max_input_len, limits.max_seq_len - 2)]
         runner.generate([Prompt(ids, uid) for uid in range(BASE, len(adapters))], Sampling(max_new_tokens=2))

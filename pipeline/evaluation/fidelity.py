@@ -99,7 +99,7 @@ def score_text(
 ) -> Iterator[Scores]:
     """A slice of positions at a time. `states` has each recorded model's [tokens, hidden] for this text."""
     pairs = {pair: names for pair, names in PAIRS.items() if set(names) <= {"engine", *states}}
-    device = next(iter(heads.values())).tensors["weight"].device
+    device = next(iter(heads.values())).device
     targets = torch.tensor(prompt.ids[1:], device=device)
     first = 0
     for logits in runner.score_slices(prompt, decoded=decoded_tail(len(prompt.ids)) if decoded is None else decoded):

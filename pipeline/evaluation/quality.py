@@ -3,11 +3,11 @@
 The original, the simulation and the engine are opened one after another, so that no two share the memory.
 """
 
-import gc
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ import numpy as np
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.requantized import Requantized
-from pipeline.checkpoints.simulation import attach_simulated_adapters, simulate
-from pipeline.console import working
+from pipeline.checkpoints.simulation import LayeredSimulation
+from pipeline.console import log, working
 from pipeline.errors import EnginesmithError, NoLogitsError
 from pipeline.evaluation import generation, stretches, weights
 from pipeline.evaluation.answers import check_answers
@@ -26,13 +26,14 @@ from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
 from pipeline.evaluation.findings import Result, faults
 from pipeline.evaluation.merging import check_merges
 from pipeline.evaluation.other_ways import Answers, check_other_way
-from pipeline.evaluation.recording import Head, final_states, record
-from pipeline.evaluation.reference import WINDOWS, compare_goldens, states_file
+from pipeline.evaluation.recording import Head, final_states
+from pipeline.evaluation.reference import WINDOWS, compare_goldens, record_windows
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.goldens.arrays import Batch
-from pipeline.models.adapting import attach_adapters
+from pipeline.memory import release_memory
+from pipeline.models.layered import Layered
+from pipeline.models.passage import Rows
 from pipeline.results import Finding, NotRun, Positions, Quality
-from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt, Runner
 from pipeline.text.tokenizer import Tokenizer
 
@@ -53,7 +54,8 @@ class Fidelity:
     """What the engine is compared with."""
 
     reference: Path
-    load_original: Callable[[str, str, Sequence[Path]], Any]  # by type, device and the adapters to merge into it
+    # By type, device, the adapters to merge into it and those to attach.
+    load_original: Callable[[str, str, Sequence[Path], Sequence[Path]], Layered]
     merged_adapters: Sequence[Path] = ()
     checkpoint: Checkpoint | None  # None: it cannot be read
     requantized: Requantized | None = None  # for an engine that rounds for itself
@@ -100,6 +102,7 @@ def measure_quality(
         with working(f"Running the engine the {name} way"), open_other() as other:
             answers = Answers.of(_bench(other, tokenizer))
         probes = {f"generation.{name}": partial(check_other_way, name, answers)} | probes
+        release_memory()
     with open_runner() as runner:
         measured.end_ids = runner.end_ids
         bench = _bench(runner, tokenizer)
@@ -154,34 +157,31 @@ class _Comparison:
                 load = partial(given.load_original, given.dtype, given.device)
                 ids = self.windows[0].tolist()
                 self.measured.results.append(check_merges(load, given.merged_adapters, ids, given.dtype))
-            gc.collect()
+            release_memory()
         if checkpoint is None:
             self.measured.results += [NotRun(name=name, reason=_OWN_LAYOUT) for name in ("weights", "engine")]
         else:
-            with working("Checking the weights"):
-                self.simulated = self._check_weights(checkpoint)
-            gc.collect()
+            log.info("Checking the weights")
+            self.simulated = self._check_weights(checkpoint)
+            release_memory()
             if self.simulated:
-                with working("Simulating the checkpoint"):
-                    self._record_simulation(given.requantized.weights if given.requantized else checkpoint)
-                gc.collect()
+                log.info("Simulating the checkpoint")
+                self._record_simulation(given.requantized.weights if given.requantized else checkpoint)
+                release_memory()
             else:
                 self.measured.results.append(NotRun(name="engine", reason=_WRONG_CONFIG))
         # With sound weights and the same config, only rounded activations can cost more far out than near.
         rounds_activations = checkpoint and checkpoint.info.recipe.rounds_activations
         if self.far and (rounds_activations or not self.simulated):
-            with working(f"Reading {len(self.far)} tokens with the original model"):
-                original = given.load_original(given.dtype, given.device, given.merged_adapters)
-                original = attach_adapters(original, given.adapters)
-                self._record_far(OriginalRunner(original, ()), "original")
-                del original
-            gc.collect()
+            log.info("Reading %d tokens with the original model", len(self.far))
+            self._record_original()
+            release_memory()
 
     def _check_weights(self, checkpoint: Checkpoint) -> bool:
         """Returns whether its config is the original's."""
         merged = self.given.merged_adapters
-        original = self.given.load_original("float32" if merged else "auto", "cpu", merged)
-        config = weights.check_config(checkpoint, original)
+        original = self.given.load_original("float32" if merged else "auto", "cpu", merged, ())
+        config = weights.check_config(checkpoint, original.model)
         self.measured.results.append(config)
         self.measured.results.append(weights.check_checkpoint(checkpoint, original))
         if self.given.requantized:
@@ -192,23 +192,29 @@ class _Comparison:
 
     def _record_simulation(self, checkpoint: Checkpoint) -> None:
         given = self.given
-        model = simulate(checkpoint, given.dtype, given.device)
-        self.measured.layer_plot = layer_losses(model, checkpoint, self.windows[0].tolist())
-        Head.of(model).write(given.scratch)
-        simulated = OriginalRunner(attach_simulated_adapters(model, checkpoint, given.adapters), ())
+        with working("Estimating each layer's share of the loss"):
+            plain = LayeredSimulation(checkpoint, given.dtype, given.device)
+            self.measured.layer_plot = layer_losses(plain, self.windows[0].tolist())
+        del plain
+        release_memory()
+        model = LayeredSimulation(checkpoint, given.dtype, given.device, given.adapters)
+        texts = [Rows(np.array([text.ids]), text.adapter) for text in self.texts]
+        states = record_windows(model, self.windows, given.scratch, "Simulation", [*texts, *self._far_rows()])
         with (given.scratch / "texts").open("wb") as file:
-            for uid in self.uids:
-                with simulated.using(uid):
-                    record(simulated.model, self.windows, states_file(given.scratch, uid), "Simulation")
-                    for text in (text for text in self.texts if text.adapter == uid):
-                        file.write(final_states(simulated.model, [text.ids]).tobytes())
-        if self.far:
-            self._record_far(simulated, "simulated")
+            file.writelines(one.tobytes() for one in islice(states, len(texts)))
+        self._keep_far(states, "simulated")
 
-    def _record_far(self, model: OriginalRunner, name: str) -> None:
-        for uid in self.uids:
-            with model.using(uid):
-                np.save(self._far_file(name, uid), final_states(model.model, [self.far])[0])
+    def _record_original(self) -> None:
+        given = self.given
+        original = given.load_original(given.dtype, given.device, given.merged_adapters, given.adapters)
+        self._keep_far(final_states(original, self._far_rows(), given.scratch, "Reference"), "original")
+
+    def _far_rows(self) -> list[Rows]:
+        return [Rows(np.array([self.far]), uid) for uid in self.uids if self.far]
+
+    def _keep_far(self, states: Iterator[np.ndarray], name: str) -> None:
+        for rows, one in zip(self._far_rows(), states, strict=True):
+            np.save(self._far_file(name, rows.adapter), one[0])
         self.far_models.append(name)
 
     def _far_file(self, name: str, uid: int) -> Path:
@@ -218,7 +224,7 @@ class _Comparison:
         given = self.given
         measured = self.measured
         folders = {"original": given.reference} | ({"simulated": given.scratch} if self.simulated else {})
-        recorded = {name: Recorded(folder, Head.read(folder, given.device)) for name, folder in folders.items()}
+        recorded = {name: Recorded(folder, Head(folder, given.device)) for name, folder in folders.items()}
         heads = {name: model.head for name, model in recorded.items()}
         for uid in self.uids:
             label = "" if uid == BASE else f"adapters.{uid}."
@@ -240,8 +246,7 @@ class _Comparison:
         measured.results += _guarded("far", partial(self._score_far, runner, heads))
 
     def _score_texts(self, runner: Runner, head: Head) -> Iterator[Result]:
-        hidden = head.tensors["weight"].shape[1]
-        states = np.memmap(self.given.scratch / "texts", np.float32, "r").reshape(-1, hidden)
+        states = np.memmap(self.given.scratch / "texts", np.float32, "r").reshape(-1, head.hidden)
         yield stretches.check_texts(runner, self.texts, states, head)
 
     def _score_far(self, runner: Runner, heads: dict[str, Head]) -> Iterator[Result]:

@@ -3,77 +3,112 @@
 Logits would grow as tokens times vocabulary. They are recomputed from these, a chunk at a time.
 """
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from pipeline.console import track
 from pipeline.errors import UnsupportedError
+from pipeline.models.layered import Layered
+from pipeline.models.passage import Passage, Rows
 from pipeline.runtime.runner import require_finite
 
 HEAD_FILE = "head.safetensors"
-_BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024
+_WEIGHTS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 class Head:
-    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        """`weight` [vocab, hidden], the scalars `gain` and `cap` (0 for none), and perhaps `bias`."""
-        self.tensors = tensors
+    """It stays in its file, since it is used while an engine has the memory.
+
+    The file has `weight` [vocab, hidden], the scalars `gain` and `cap` (0 for none), and perhaps `bias`.
+    """
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self.device = device
+        self._path = folder / HEAD_FILE
+        with safe_open(self._path, "pt") as file:
+            self._vocab, self.hidden = file.get_slice("weight").get_shape()
+            self._gain, self._cap = (file.get_tensor(name).item() for name in ("gain", "cap"))
+            self._bias = file.get_tensor("bias").float().to(device) if "bias" in file.keys() else None  # noqa: SIM118
 
     @classmethod
-    def of(cls, model: Any) -> "Head":
-        layer = model.get_output_embeddings()
-        config = model.config
+    def write(cls, model: Layered, folder: Path) -> Self:
+        layer = model.model.get_output_embeddings()
+        config = model.model.config
         gain = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         cap = getattr(config, "final_logit_softcapping", None) or 0
-        tensors = {"weight": layer.weight.detach(), "gain": torch.tensor(float(gain)), "cap": torch.tensor(float(cap))}
-        return cls(tensors | ({} if layer.bias is None else {"bias": layer.bias.detach()}))
-
-    @classmethod
-    def read(cls, folder: Path, device: str) -> "Head":
-        return cls({name: tensor.float() for name, tensor in load_file(folder / HEAD_FILE, device=device).items()})
-
-    def write(self, folder: Path) -> None:
-        weight = self.tensors["weight"].cpu()
-        narrow = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
-        exact = next((candidate for candidate in narrow if candidate.to(weight.dtype).equal(weight)), weight)
-        save_file({name: tensor.cpu() for name, tensor in self.tensors.items()} | {"weight": exact}, folder / HEAD_FILE)
+        tensors = {
+            "weight": _narrowest(layer.weight),
+            "gain": torch.tensor(float(gain)),
+            "cap": torch.tensor(float(cap)),
+        }
+        save_file(tensors | ({} if layer.bias is None else {"bias": layer.bias.cpu()}), folder / HEAD_FILE)
+        return cls(folder, model.device)
 
     def logits(self, hidden: np.ndarray) -> torch.Tensor:
         """float32 [tokens, vocab], on the head's device."""
-        weight, gain, cap = (self.tensors[name] for name in ("weight", "gain", "cap"))
-        logits = torch.nn.functional.linear(torch.tensor(hidden).to(weight), weight, self.tensors.get("bias")).float()
-        logits = logits if gain == 1 else logits * gain.item()
-        return torch.tanh(logits / cap.item()) * cap.item() if cap else logits
+        x = torch.tensor(hidden, dtype=torch.float32, device=self.device)
+        logits = x.new_empty(len(x), self._vocab)
+        step = _WEIGHTS_AT_ONCE[self.device] // self.hidden
+        for rows in (slice(start, start + step) for start in range(0, self._vocab, step)):
+            with safe_open(self._path, "pt") as file:
+                logits[:, rows] = x @ file.get_tensor("weight")[rows].to(self.device).float().T
+        if self._bias is not None:
+            logits += self._bias
+        if self._gain != 1:
+            logits *= self._gain
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
 
-@torch.no_grad()
-def final_states(model: Any, rows: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
-    """float32 [rows, tokens, hidden] for rows of one length: the input of the output head."""
-    ids = torch.tensor(np.array(rows), dtype=torch.int64, device=model.device)
-    return require_finite(model.get_decoder()(input_ids=ids, use_cache=False)[0].float().cpu().numpy())
+def _narrowest(weight: torch.Tensor) -> torch.Tensor:
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(rows.to(dtype).to(weight.dtype).equal(rows) for rows in weight.split(1024)):
+            return weight.to(dtype).cpu()
+    return weight.cpu()
 
 
-@torch.no_grad()
-def record(model: Any, windows: np.ndarray, path: Path, label: str) -> None:
-    """Write the final states of `windows` [rows, tokens] to the .npy file `path`, a batch at a time."""
-    head = Head.of(model)
-    probe = windows[:1, :4]
-    own = (
-        model(input_ids=torch.tensor(probe, dtype=torch.int64, device=model.device), use_cache=False).logits[0].float()
-    )
-    if not torch.allclose(head.logits(final_states(model, probe)[0]), own, atol=0.02 * own.abs().max().item()):
+def final_states(
+    model: Layered, batches: Sequence[Rows], scratch: Path, label: str, head: Head | None = None
+) -> Iterator[np.ndarray]:
+    """For each batch, float32 [rows, tokens, hidden]: the input of the output head.
+
+    A `head` is first held to the model's own logits.
+    """
+    probe = [Rows(batches[0].ids[:1, :4])] if head else []
+    decoder = model.model.get_decoder()
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        passage = Passage(model, [*batches, *probe], Path(folder))
+
+        def states(number: int) -> np.ndarray:
+            return require_finite(passage.finish(number, decoder)[0].float().cpu().numpy())
+
+        for index in track(range(model.layers), label, "layers"):
+            passage.advance(model.visit(index))
+            passage.forget(index)
+        if head:
+            _require_alike(head.logits(states(len(batches))[0]), passage.finish(len(batches), model.model))
+        yield from map(states, range(len(batches)))
+
+
+def _require_alike(logits: torch.Tensor, output: Any) -> None:
+    own = output.logits[0].float()
+    if not torch.allclose(logits, own, atol=0.02 * own.abs().max().item()):
         raise UnsupportedError(
             "This model's logits are not a linear function of its final states, so fidelity cannot be measured.",
             "Set reference.enabled=false.",
         )
-    shape = (*windows.shape, head.tensors["weight"].shape[1])
-    step = max(1, _BATCH_TOKENS // windows.shape[1])
+
+
+def write_states(states: Iterable[np.ndarray], shape: tuple[int, ...], path: Path) -> None:
+    """One .npy file, a batch at a time."""
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for start in track(range(0, len(windows), step), label):
-            file.write(final_states(model, windows[start : start + step]).tobytes())
+        for batch in states:
+            file.write(batch.tobytes())

@@ -7,17 +7,19 @@ golden/                       the golden arrays, from transformers
 steps/<as in golden/>.npy     float32 [batch, beams, new tokens, hidden]: the state before each golden token
 """
 
-from functools import cache
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from pipeline.console import working
-from pipeline.evaluation.recording import Head, final_states, record
+from pipeline.console import log, working
+from pipeline.evaluation.recording import BATCH_TOKENS, Head, final_states, write_states
 from pipeline.goldens.arrays import Batch, first_difference, make_goldens, read_batches, variant
+from pipeline.models.layered import Layered
+from pipeline.models.passage import Rows
 from pipeline.results import Departure, GoldenAgreement
-from pipeline.runtime.original import OriginalRunner
+from pipeline.runtime.original import LayeredRunner
 from pipeline.runtime.runner import BASE, Prompt
 from pipeline.settings import GoldenSettings
 from pipeline.text.prompts import PromptEntry
@@ -34,41 +36,50 @@ def _steps_file(folder: Path, batch: Batch) -> Path:
     return folder / "steps" / f"{batch.name}.npy"
 
 
-def record_text(runner: OriginalRunner, windows: np.ndarray, folder: Path) -> None:
+def record_text(runner: LayeredRunner, windows: np.ndarray, folder: Path) -> None:
     """Write the windows, the head and the states."""
     for window in windows.tolist():
         runner.check_prompt(Prompt(window), "The evaluation text")
     np.save(folder / WINDOWS, windows)
-    with working(f"Reading {windows.size} tokens of evaluation text"):
-        for adapter in range(BASE, runner.adapters):
-            with runner.using(adapter):
-                record(runner.model, windows, states_file(folder, adapter), "Reference")
-    Head.of(runner.model).write(folder)
+    log.info("Reading %d tokens of evaluation text", windows.size)
+    list(record_windows(runner.layered, windows, folder, "Reference"))
+
+
+def record_windows(
+    model: Layered, windows: np.ndarray, folder: Path, label: str, further: Sequence[Rows] = ()
+) -> Iterator[np.ndarray]:
+    """Write the head, and the states under each adapter. Then yields those of `further`, which shared the pass."""
+    head = Head.write(model, folder)
+    batches = {uid: Rows.split(windows, BATCH_TOKENS, uid) for uid in range(BASE, model.adapters)}
+    states = final_states(model, [*chain(*batches.values()), *further], folder.parent, label, head)
+    for uid, own in batches.items():
+        write_states(islice(states, len(own)), (*windows.shape, head.hidden), states_file(folder, uid))
+    yield from states
 
 
 def record_answers(
-    runner: OriginalRunner, tokenizer: Tokenizer, prompts: list[PromptEntry], settings: GoldenSettings, folder: Path
+    runner: LayeredRunner, tokenizer: Tokenizer, prompts: list[PromptEntry], settings: GoldenSettings, folder: Path
 ) -> None:
     """Write `golden/` and `steps/`."""
     with working("Generating the goldens with transformers"):
         batches = make_goldens(runner, tokenizer, prompts, settings, folder / "golden", answer_once=True)
-        for adapter in range(BASE, runner.adapters):
-            with runner.using(adapter):
-                _record_steps(runner.model, [batch for batch in batches if batch.adapter == adapter], folder)
+    _record_steps(runner.layered, batches, folder)
 
 
-def _record_steps(model: Any, batches: list[Batch], folder: Path) -> None:
-    @cache
-    def states(prompt: tuple[int, ...], answer: tuple[int, ...]) -> np.ndarray:
-        return final_states(model, [prompt + answer[:-1]])[0, len(prompt) - 1 :].copy()
+def _record_steps(model: Layered, batches: list[Batch], folder: Path) -> None:
+    def texts(batch: Batch) -> list[list[tuple[int, int, tuple[int, ...]]]]:
+        """For each row and beam: the adapter, the length of the prompt, and the tokens that the model read."""
+        rows = zip(batch.case.prompts, batch.case.answers, strict=True)
+        return [[(batch.adapter, len(ids), (*ids, *answer[:-1])) for answer in beams] for ids, beams in rows]
 
+    distinct = list(dict.fromkeys(text for batch in batches for beams in texts(batch) for text in beams))
+    rows = [Rows(np.array([ids]), adapter) for adapter, _, ids in distinct]
+    passed = final_states(model, rows, folder.parent, "Reading the answers")
+    steps = {text: states[0, text[1] - 1 :].copy() for text, states in zip(distinct, passed, strict=True)}
     for batch in batches:
-        rows = [
-            [states(tuple(prompt), tuple(answer)) for answer in beams]
-            for prompt, beams in zip(batch.case.prompts, batch.case.answers, strict=True)
-        ]
-        longest = max(len(steps) for beams in rows for steps in beams)
-        padded = [[np.pad(steps, ((0, longest - len(steps)), (0, 0))) for steps in beams] for beams in rows]
+        found = [[steps[text] for text in beams] for beams in texts(batch)]
+        longest = max(len(one) for beams in found for one in beams)
+        padded = [[np.pad(one, ((0, longest - len(one)), (0, 0))) for one in beams] for beams in found]
         _steps_file(folder, batch).parent.mkdir(parents=True, exist_ok=True)
         np.save(_steps_file(folder, batch), np.array(padded))
 

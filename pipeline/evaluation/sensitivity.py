@@ -10,18 +10,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from pipeline.checkpoints.linear import Linear
-from pipeline.checkpoints.reader import Checkpoint
-from pipeline.checkpoints.simulation import SimulatedLinear
+from pipeline.checkpoints.simulation import LayeredSimulation, SimulatedLinear
+from pipeline.models.layered import hidden_states
 
 _TOKENS = 128
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")  # the experts of a layer share a format, so they count as one
 _RELATIVE_STEP = {"fp8": 2**-3.5, "nvfp4": 2**-1.5}  # of a floating-point format, averaged over a binade
 
 
-def layer_losses(model: Any, checkpoint: Checkpoint, ids: Sequence[int]) -> list[dict[str, Any]]:
-    """`layer`, its estimated `kl` and its `share` of the sum, worst first. Activation rounding is not counted."""
+def layer_losses(model: LayeredSimulation, ids: Sequence[int]) -> list[dict[str, Any]]:
+    """`layer`, its estimated `kl` and its `share` of the sum, worst first. Activation rounding is not counted.
+
+    On the way back each block is loaded and run again, so only the inputs of the others are held.
+    """
+    checkpoint = model.checkpoint
+    if not checkpoint.info.schemes:
+        return []
     losses: dict[str, float] = defaultdict(float)
     ids = list(ids[:_TOKENS])
 
@@ -34,19 +41,30 @@ def layer_losses(model: Any, checkpoint: Checkpoint, ids: Sequence[int]) -> list
                 loss = (gradient.flatten(0, -2).float().square() * noise).sum() / (2 * len(ids))
                 losses[_EXPERT_NUMBER.sub("*", name)] += float(loss)
 
-            output.register_hook(on_gradient)
+            if output.requires_grad:
+                output.register_hook(on_gradient)
 
         return on_forward
 
-    hooks = [
-        layer.register_forward_hook(watch(name))
-        for name, layer in model.named_modules()
-        if isinstance(layer, SimulatedLinear) and checkpoint.has(f"{name}.weight_scale")
-    ]
-    if not hooks:
-        return []
-    hooks.append(model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_()))
-    logp = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().log_softmax(-1)
+    def watch_all(module: Any) -> list[Any]:
+        return [
+            layer.register_forward_hook(watch(name))
+            for name, layer in module.named_modules()
+            if isinstance(layer, SimulatedLinear) and name in checkpoint.info.schemes
+        ]
+
+    def route(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def run(x: torch.Tensor) -> Any:
+            part = model.load(index)
+            watch_all(part.view)
+            return model.run(part, (x, *args[1:]), {key: one for key, one in kwargs.items() if key != "hidden_states"})
+
+        return recomputed(run, hidden_states(args, kwargs).requires_grad_(), use_reentrant=True)
+
+    hooks = watch_all(model.model)
+    with model.routed(route):
+        logits = model.model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+    logp = logits[0].float().log_softmax(-1)
     labels = torch.multinomial(logp.detach().exp().cpu(), 1, generator=torch.Generator().manual_seed(0))
     logp.gather(1, labels.to(logp.device)).sum().backward()
     for hook in hooks:

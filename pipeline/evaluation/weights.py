@@ -1,6 +1,6 @@
 """Holds each tensor of a checkpoint, and its config, to the original's: a lost layer can hide in a mean KL."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,6 +18,8 @@ from pipeline.errors import ArtifactError
 from pipeline.evaluation.findings import Result, faults, worst
 from pipeline.evaluation.plain_reader import PlainReader
 from pipeline.formats import Method
+from pipeline.models.decoder import Model
+from pipeline.models.layered import Layered
 from pipeline.models.loading import built_in_config, stored_tensors
 from pipeline.models.separate_experts import separate_experts
 from pipeline.results import Blame, Finding, NotRun
@@ -39,20 +41,31 @@ def check_config(checkpoint: Checkpoint, original: Any) -> Finding:
 
 
 @torch.no_grad()
-def check_checkpoint(checkpoint: Checkpoint, original: Any) -> Result:
-    """`original` is the transformers model, with the merged adapters in it. Its experts are separated."""
+def check_checkpoint(checkpoint: Checkpoint, original: Layered) -> Result:
+    """`original` has the merged adapters in it."""
     if checkpoint.info.recipe.rescales_inputs and not checkpoint.model.blocks:
         return NotRun(name="weights.modules", reason="the smoothing of a family that is not described cannot be undone")
-    if (wrong := worst("weights.modules", "share", _separate(checkpoint, original), "quantization")).value > 1:
-        return wrong
-    shares = dict(_compare(checkpoint, original))
-    found = worst("weights.modules", "share", shares)
-    blame: Blame = "quantization"
-    # The engine's writer reads as `checkpoint` does. If the files themselves are sound, the build is to blame.
-    if found.value > 1 and max(share for _, share in _compare(PlainReader(checkpoint.folder), original)) <= 1:
-        blame = "engine"
-        shares = {f"as the build reads it, {detail}": share for detail, share in shares.items()}
-    return worst("weights.modules", "share", shares, blame)
+    folds = _folds(checkpoint)
+    shares: dict[str, float] = {}
+    blame: Blame = "engine"
+    for layer in track([None, *range(original.layers)], "Checking the weights", "parts"):
+        model = original.model if layer is None else original.load(layer).view
+        description = checkpoint.model.only(layer)
+        if (wrong := worst("weights.modules", "share", _separate(description, model), "quantization")).value > 1:
+            return wrong
+        own = dict(_compare(checkpoint, description, model, folds))
+        # The engine's writer reads as `checkpoint` does. If the files themselves are sound, the build is to blame.
+        plain = _compare(PlainReader(checkpoint.folder), description, model, folds) if _exceed(own.items()) else ()
+        blame = "quantization" if _exceed(plain) else blame
+        shares |= own
+        del model  # before the next is loaded
+    if _exceed(shares.items()) and blame == "engine":
+        return worst("weights.modules", "share", {f"as the build reads it, {key}": one for key, one in shares.items()})
+    return worst("weights.modules", "share", shares, "quantization")
+
+
+def _exceed(shares: Iterable[tuple[str, float]]) -> bool:
+    return any(share > 1 for _, share in shares)
 
 
 @torch.no_grad()
@@ -71,12 +84,12 @@ def check_own_type(own: Requantized) -> Finding:
     return faults("weights.type", wrong, f"the engine's file is {own.asked_type}")
 
 
-def _separate(checkpoint: Checkpoint, original: Any) -> dict[str, float]:
+def _separate(description: Model, original: Any) -> dict[str, float]:
     """The checkpoint was made with the same code, so each expert is first held to transformers' own, by its output."""
-    described = [block.experts for block in checkpoint.model.blocks if block.experts]
+    described = [block.experts for block in description.blocks if block.experts]
     fused = [original.get_submodule(experts.module) for experts in described]
     shares = {"no experts": 0.0}
-    for experts, theirs, ours in zip(described, fused, separate_experts(original, checkpoint.model), strict=True):
+    for experts, theirs, ours in zip(described, fused, separate_experts(original, description), strict=True):
         x = torch.randn(experts.count, experts.hidden, generator=torch.Generator().manual_seed(0)).to(original.dtype)
         inputs = x, torch.arange(experts.count)[:, None], torch.ones_like(x[:, :1])
         expected = theirs(*inputs).float()
@@ -85,16 +98,16 @@ def _separate(checkpoint: Checkpoint, original: Any) -> dict[str, float]:
     return shares
 
 
-def _compare(checkpoint: Checkpoint, original: Any) -> Iterator[tuple[str, float]]:
-    """A description of each tensor, and its error as a share of what is allowed."""
-    names = {module: name for name, module in original.named_modules()}
+def _compare(
+    checkpoint: Checkpoint, description: Model, original: Any, folds: dict[str, Tensor]
+) -> Iterator[tuple[str, float]]:
+    """For each tensor of a part of the original: a description, and its error as a share of what is allowed."""
     embedding = original.get_input_embeddings()
     head = original.get_output_embeddings()
-    stored_embedding, stored_head = checkpoint.ends(names[embedding], names[head])
+    stored_embedding, stored_head = checkpoint.ends(*checkpoint.info.ends)
     ends = {embedding: stored_embedding, head: stored_head}
-    folds = _folds(checkpoint)
-    norms = {norm.module: norm for block in checkpoint.model.blocks for norm in block.norms.values()}
-    for module, name in track(list(names.items()), "Checking the weights"):
+    norms = {norm.module: norm for block in description.blocks for norm in block.norms.values()}
+    for name, module in original.named_modules():
         try:
             if isinstance(module, nn.Linear | Conv1D) or module is embedding:
                 stored = ends.get(module, name)

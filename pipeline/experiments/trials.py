@@ -16,7 +16,7 @@ from pipeline.planning.composition import Params, compose_params, dump_yaml
 from pipeline.planning.params import TARGETS_KEY
 from pipeline.planning.pins import Pins
 from pipeline.planning.plan import Plan, make_plan
-from pipeline.planning.resources import estimate
+from pipeline.planning.resources import Estimate
 from pipeline.planning.sweeps import expand
 from pipeline.specs import TokenizeSpec
 from pipeline.workspace import PIPELINE
@@ -65,7 +65,7 @@ class Step:
 
     @property
     def memory_gb(self) -> float:
-        return estimate(self.trials[0].plan, _SHARED).memory_gb
+        return Estimate.of(self.trials[0].plan.target, _SHARED).memory_gb
 
 
 def plan_trials(

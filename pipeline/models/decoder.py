@@ -4,6 +4,7 @@ These records are stored in `checkpoint.json` and `manifest.json`. So a new fiel
 stored ones meant, and it needs a `Feature`, so that engines which do not read it refuse the models that set it.
 """
 
+from dataclasses import replace
 from typing import ClassVar
 
 from pipeline.errors import UnsupportedError
@@ -235,6 +236,10 @@ class Decoder(_Outline):
         )
         return own.union(self.final_norm.features, *(block.features for block in self.blocks))
 
+    def only(self, layer: int | None) -> "Decoder":
+        """With that block alone, or with none."""
+        return replace(self, blocks=() if layer is None else (self.blocks[layer],))
+
     def described(self) -> "Decoder":
         """For code that reads blocks. Planning sends it no opaque model."""
         return self
@@ -268,6 +273,9 @@ class Opaque(_Outline):
     @property
     def cache_width(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def only(self, layer: int | None) -> "Opaque":
+        return self
 
     def described(self) -> Decoder:
         raise UnsupportedError(f"The {self.family} family is not described.", "docs/engines.md lists those that are.")

@@ -2,12 +2,15 @@
 
 import pickle
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pipeline.errors import InputError, UnsupportedError
@@ -18,10 +21,11 @@ from pipeline.models.published import published_format, quantization
 from pipeline.models.stored import MISMATCH, UNUSED, as_stored
 from pipeline.sources.configs import local_config
 from pipeline.sources.repository import ADAPTER_CONFIG, is_usual, local_weight_files
-from pipeline.sources.tensor_files import FLOATS, Listing, list_tensors, read_tensors, unreadable
+from pipeline.sources.tensor_files import Listing, list_tensors, read_tensors, unreadable
 
 # Buffers that older versions saved, and the heads that predict further tokens for speculative decoding.
 _LEFTOVERS = re.compile(r"inv_freq$|\.(attn|attention)\.(bias|masked_bias)$|\.(cos|sin)_cached$|(^|\.)mtp[._]")
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -66,21 +70,21 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
                 folder, trust_remote_code=True, weights_only=True, **options
             )
         else:
-            raise UnsupportedError(
-                f"transformers has no class for model_type={config.get('model_type')!r}.",
-                "If you trust the model's own code, set model.trust_remote_code=true and pin model.revision.",
-            )
+            raise no_class(config)
     except (SafetensorError, pickle.UnpicklingError) as error:
         raise unreadable(folder, error) from error
     except RuntimeError as error:
         if "mismatch" not in str(error):
             raise
-        raise InputError(f"The weights in {folder} have other shapes than config.json says.", MISMATCH) from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.", MISMATCH)
-    model.unused_tensors = _unused(folder, model, sorted(report["unexpected_keys"]))
+        raise other_shapes(folder) from error
+    model.unused_tensors = unused_tensors(folder, model, report["missing_keys"], report["unexpected_keys"])
     if dtype == "auto" and not published_format(config):
-        _restore_types(model, folder, stored)
+        restore_types(model, read_tensors(folder))
+    return settled(model)
+
+
+def settled(model: Any) -> Any:
+    """What is left to do once the ends have their weights."""
     # A checkpoint may say that its embeddings are tied and yet hold two matrices; transformers then keeps both.
     head = model.get_output_embeddings()
     embedding = model.get_input_embeddings()
@@ -89,49 +93,74 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
     return model.eval().requires_grad_(False)
 
 
+def empty_model(config: Any, dtype: torch.dtype, *, trust_remote_code: bool = False) -> Any:
+    """Its parameters have shapes and no memory. Buffers that are computed, such as RoPE's, are real."""
+    with init_empty_weights(include_buffers=False), no_init_weights():
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def no_class(config: dict[str, Any]) -> UnsupportedError:
+    return UnsupportedError(
+        f"transformers has no class for model_type={config.get('model_type')!r}.",
+        "If you trust the model's own code, set model.trust_remote_code=true and pin model.revision.",
+    )
+
+
+def other_shapes(folder: Path) -> InputError:
+    return InputError(f"The weights in {folder} have other shapes than config.json says.", MISMATCH)
+
+
 def _is_plain(folder: Path, stored: Listing) -> bool:
     """Whether transformers can be left alone with the folder."""
     renamed = any(name != tensor.name for name, tensor in stored.items())
     return is_usual(local_weight_files(folder)) and not renamed and not (folder / ADAPTER_CONFIG).exists()
 
 
-def _restore_types(model: Any, folder: Path, stored: Listing) -> None:
+def restore_types(model: Any, stored: Tensors) -> None:
     """Mixed precision leaves some tensors, such as norms, in a type of their own. transformers casts them."""
     own = model.state_dict(keep_vars=True)
-    cast = {
-        name
-        for name, tensor in stored.items()
-        if name in own
-        and tensor.dtype in FLOATS[1:]
-        and str(own[name].dtype) not in (f"torch.{tensor.dtype}", "torch.float32")
-    }
-    for name, tensor in read_tensors(folder) if cast else ():
-        if name in cast:
+    for name, tensor in stored:
+        if name in own and tensor.dtype in _FLOATS and own[name].dtype not in (tensor.dtype, torch.float32):
             own[name].data = tensor.to(own[name].device)
 
 
 def _load_converted(folder: Path, config: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
     """A model whose tensors must be renamed or expanded before transformers sees them."""
-    tensors: Tensors = read_tensors(folder)
-    translated = translation(config)
-    if translated:
-        tensors = translated.tensors(tensors)
-    known = built_in_config(translated.config if translated else config)
-    stored = known.dtype or torch.float32
-    if published_format(config) == "FP8":
-        tensors = expand_fp8(dict(tensors), quantization(config))
-        stored = torch.float32
-    elif published_format(config) == "MXFP4":
-        tensors = expand_mxfp4(dict(tensors))
-    dtype = stored if options["dtype"] == "auto" else getattr(torch, options["dtype"])
+    known = translated_config(config)
+    tensors = expanded(config, translated_tensors(config, read_tensors(folder)))
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(known)].from_pretrained(
-        None, config=known, state_dict=dict(tensors), **options | {"dtype": dtype}
+        None, config=known, state_dict=tensors, **options | {"dtype": compute_type(options["dtype"], config, known)}
     )
 
 
-def _unused(folder: Path, model: Any, names: list[str]) -> list[str]:
-    """A tensor that lies in one of the model's own modules would change what that module computes."""
-    names = [name for name in names if not _LEFTOVERS.search(name)]
+def translated_config(config: dict[str, Any]) -> Any:
+    translated = translation(config)
+    return built_in_config(translated.config if translated else config)
+
+
+def translated_tensors(config: dict[str, Any], tensors: Tensors) -> dict[str, torch.Tensor]:
+    translated = translation(config)
+    return dict(translated.tensors(tensors) if translated else tensors)
+
+
+def expanded(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if published_format(config) == "FP8":
+        return dict(expand_fp8(tensors, quantization(config)))
+    return dict(expand_mxfp4(tensors)) if published_format(config) == "MXFP4" else tensors
+
+
+def compute_type(dtype: str, config: dict[str, Any], known: Any) -> torch.dtype:
+    """`known` is transformers' object for `config`. `auto` is the type that holds the weights exactly."""
+    if dtype != "auto":
+        return getattr(torch, dtype)
+    return torch.float32 if published_format(config) == "FP8" else known.dtype or torch.float32
+
+
+def unused_tensors(folder: Path, model: Any, missing: Collection[str], unexpected: Collection[str]) -> list[str]:
+    """Refuses an unexpected tensor that lies in one of the model's own modules: it would change what that computes."""
+    if missing:
+        raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {min(missing)}.", MISMATCH)
+    names = sorted(name for name in unexpected if not _LEFTOVERS.search(name))
     modules = {
         name for name, module in model.named_modules() if next(module.parameters(recurse=False), None) is not None
     }

@@ -44,6 +44,10 @@ class SeparateExperts(nn.Module):
         self.least_tokens = 0  # for calibration: an expert with fewer also runs on other tokens, to no effect
         self.reached: set[int] = set()  # the experts that the router has chosen so far
 
+    @property
+    def unreached(self) -> tuple[int, ...]:
+        return tuple(index for index, _ in enumerate(self.children()) if index not in self.reached)
+
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`x` is [tokens, hidden], and the others are [tokens, choices]."""
         output = torch.zeros_like(x)

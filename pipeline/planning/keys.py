@@ -8,12 +8,13 @@ from typing import Any
 from pipeline import machine, specs
 from pipeline.engines.base import ON_DEMAND, Target
 from pipeline.engines.registry import engine
-from pipeline.errors import InputError
+from pipeline.errors import InputError, UnsupportedError
 from pipeline.files import folder_files
 from pipeline.graph import CACHED
 from pipeline.models.family import family_modules
 from pipeline.planning.approvals import approved_folder, stray_goldens
 from pipeline.planning.code import Code, data_digests
+from pipeline.planning.needs import Needs
 from pipeline.planning.pins import Pinned, Pins
 from pipeline.planning.task_sources import pin_tasks, task_libraries
 from pipeline.planning.thresholds import resolve_thresholds
@@ -215,7 +216,13 @@ class Keys:
         return specs.TasksSpec(**key, run_time=self._run_time, any_tasks=True)
 
     def benchmark(self) -> specs.BenchmarkSpec:
-        settings = replace(self._config.benchmark, baseline=self._config.benchmark.baseline and bool(self._reference))
+        wanted = self._config.benchmark.baseline and bool(self._reference)
+        settings = replace(self._config.benchmark, baseline=wanted and Needs(self._target).baseline_fits)
+        if self._config.gate.min_speedup and not settings.baseline:
+            raise UnsupportedError(
+                "gate.min_speedup needs a baseline, and transformers does not fit in memory beside the engine.",
+                "Raise resources.max_memory_gb, or set gate.min_speedup=null.",
+            )
         on_gpu = self._engine.device(self._options) == "cuda" and machine.torch_has_cuda()
         baseline = self._original("bfloat16", "cuda") if on_gpu else self._original("float32", "cpu")
         key = self._key("benchmark", _MODELLING if settings.baseline else (), reads_model=True, calls=("open",))
@@ -227,6 +234,7 @@ class Keys:
             benchmark=settings,
             baseline=baseline if settings.baseline else None,
             machine=f"{self._engine.hardware(self._options).name}, {machine.cores()} cores",
+            baseline_too_large=wanted and not settings.baseline,
         )
 
     def report(self) -> specs.ReportSpec:

@@ -10,9 +10,10 @@ from pipeline.engines.registry import ENGINES, engine, parse_options
 from pipeline.errors import EnginesmithError
 from pipeline.formats import Format
 from pipeline.planning.composition import compose_params, load_yaml
+from pipeline.planning.needs import engine_bytes
 from pipeline.planning.pins import Pins
 from pipeline.planning.presets import preset_files, with_defaults
-from pipeline.planning.resources import Estimate, engine_bytes, estimate_whole
+from pipeline.planning.resources import Estimate
 from pipeline.planning.target import resolve_target
 from pipeline.settings import Config
 from pipeline.sources.addresses import hub_model
@@ -51,7 +52,7 @@ def prospects(conf: Path, model_config: dict[str, Any], overrides: Sequence[str]
             config = Config.parse(params | {"quantize": params["quantize"] | {"format": chosen}})
             try:
                 target = resolve_target(config, options, model_config, ())
-                yield Prospect(name, chosen, engine_bytes(target) / 1e6, estimate_whole(target))
+                yield Prospect(name, chosen, engine_bytes(target) / 1e6, Estimate.of(target))
             except EnginesmithError as error:
                 yield Prospect(name, chosen, refusal=f"{error.problem} {error.remedy}".strip())
 

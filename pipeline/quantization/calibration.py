@@ -1,64 +1,45 @@
-"""Runs ModelOpt on a loaded model, and writes its unified checkpoint."""
+"""Runs ModelOpt on one block of a model."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import modelopt.torch.quantization as mtq
 import torch
-from modelopt.torch.export import export_hf_checkpoint, unified_export_hf
+from modelopt.torch.export import unified_export_hf
 from modelopt.torch.quantization.model_calib import local_hessian_calibrate, max_calibrate
-from safetensors.torch import save_file
-from transformers.pytorch_utils import Conv1D
 
-from pipeline.checkpoints.info import FOLDS_FILE
-from pipeline.console import track, working
 from pipeline.errors import ArtifactError
 from pipeline.formats import FLOAT, Quantization, Scheme
 from pipeline.models.decoder import Decoder, Model
-from pipeline.models.loading import end_modules
-from pipeline.quantization.recipes import excluded_modules, modelopt_config
+from pipeline.quantization.recipes import modelopt_config
 from pipeline.quantization.siblings import join_siblings
 
-# AWQ rounds every weight eleven times for each batch, so few large batches are much faster than many small ones.
-_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 _CLIP_SEARCH = {"start_multiplier": 0.64, "stop_multiplier": 1.0, "step_size": 0.03}  # shares of a group's peak
-_JOINING_STEPS = ("_prepare_moe_inputs", "requantize_resmooth_fused_llm_layers")  # `join_siblings` has done their work
 
 
 def quantize_model(
     model: Any,
     description: Model,
     recipe: Quantization,
-    windows: Sequence[Sequence[int]],
+    forward: Callable[[Any], None],
+    excluded: Collection[str] = (),
     unsmoothed: Sequence[str] = (),
 ) -> dict[str, torch.Tensor]:
-    """Insert and calibrate the quantizers, in place. `windows` are token rows of one length.
+    """Insert and calibrate the quantizers, in place. `description` has the blocks that `model` has.
 
-    Returns the folds: for each layer whose smoothing went into the norm before it, the factors on its input.
+    `forward` runs them on the calibration text. Returns the folds: for each layer whose smoothing went into the norm
+    before it, the factors on its input.
     """
-    head = model.get_output_embeddings()
-    kinds = (torch.nn.Linear, Conv1D)
-    linears = [name for name, module in model.named_modules() if isinstance(module, kinds) and module is not head]
-    excluded = excluded_modules(recipe.exclude, linears, description)
+    excluded = [name for name, _ in model.named_modules() if name in excluded]
     plain = sorted(_unsmoothed(description, unsmoothed) - set(excluded)) if recipe.method.smoothing == "awq" else []
     folds = {}
-
-    def forward(_: Any) -> None:
-        step = max(1, _BATCH_TOKENS[model.device.type] // len(windows[0]))
-        for start in track(range(0, len(windows), step), "Calibrating"):
-            batch = torch.tensor(windows[start : start + step], device=model.device)
-            if not model.base_model(input_ids=batch, use_cache=False)[0].isfinite().all():
-                raise ArtifactError(
-                    f"The model overflows in {model.dtype} on the calibration text.",
-                    "Set engine.dtype=bfloat16, or quantize.device=cpu to calibrate in float32.",
-                )
-
-    with torch.no_grad(), working(f"Quantizing to {recipe.format} with ModelOpt"):
-        disabled = [*excluded, *plain, *_kept_in_floats(model, description), end_modules(model)[1]]
+    # All of one block may be excluded. `_check_coverage` takes the place of ModelOpt's own check.
+    with torch.no_grad(), patch.dict(os.environ, MODELOPT_SKIP_WEIGHT_QUANT_CHECK="1"):
+        disabled = [*excluded, *plain, *_kept_in_floats(model, description)]
         mtq.quantize(model, modelopt_config(recipe, disabled), forward if recipe.calibrated else None)
         for name in plain:
             layer = model.get_submodule(name)
@@ -73,8 +54,15 @@ def quantize_model(
             _clip(model, forward, recipe)
         _lift_zero_peaks(model)
     if recipe.scheme != FLOAT:
-        _check_coverage(_body_schemes(model, recipe), description, excluded)
+        _check_coverage(body_schemes(model, recipe), description, excluded)
     return folds
+
+
+def reset_kv_scales(model: Any) -> None:
+    """To 1. ModelOpt exports the peak that a quantizer saw, divided by the largest value of its format."""
+    for name, quantizer in model.named_modules():
+        if name.endswith(("k_bmm_quantizer", "v_bmm_quantizer")) and quantizer.is_enabled:
+            quantizer.amax = quantizer.amax.new_full(quantizer.amax.shape, quantizer.maxbound)
 
 
 def _lift_zero_peaks(model: Any) -> None:
@@ -107,8 +95,6 @@ def _unsmoothed(description: Model, roles: Sequence[str]) -> set[str]:
 
 def _check_coverage(quantized: Collection[str], description: Model, excluded: Collection[str]) -> None:
     """ModelOpt says nothing when it passes over a module."""
-    if not quantized:
-        raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
     if skipped := sorted(_rounded_modules(description).difference(quantized, excluded)):
         raise ArtifactError(
             f"ModelOpt left {len(skipped)} layer(s) unquantized, such as {skipped[0]}.",
@@ -136,25 +122,7 @@ def _scale_input(scale: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> to
     return inputs[0] * scale
 
 
-def export_model(
-    model: Any, description: Model, recipe: Quantization, folds: dict[str, torch.Tensor], output: Path
-) -> dict[str, Scheme]:
-    """Write the checkpoint, and return the scheme of each quantized module.
-
-    This packs the weights in place, so the model is of no use afterwards.
-    """
-    schemes = _body_schemes(model, recipe)
-    with torch.no_grad(), working("Exporting the checkpoint"), ExitStack() as undo:
-        if isinstance(description, Decoder):
-            for step in _JOINING_STEPS:
-                undo.enter_context(patch.object(unified_export_hf, step))
-        export_hf_checkpoint(model, export_dir=output)
-    if folds:
-        save_file(folds, output / FOLDS_FILE)
-    return schemes
-
-
-def _body_schemes(model: Any, recipe: Quantization) -> dict[str, Scheme]:
+def body_schemes(model: Any, recipe: Quantization) -> dict[str, Scheme]:
     """Read from the quantizers, since ModelOpt spares some modules of its own accord."""
     quantizers = {name: getattr(module, "weight_quantizer", None) for name, module in model.named_modules()}
     return {name: recipe.scheme for name, found in quantizers.items() if found is not None and found.is_enabled}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.quantization import export
-from pipeline.quantization.export import CalibrateJob
 from pipeline.quantization.finishing import finish_checkpoint
+from pipeline.quantization.job import CalibrateJob
 from pipeline.text.tokenizer import Tokenizer
 
 

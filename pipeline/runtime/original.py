@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from pipeline.limits import Limits
+from pipeline.models.layered import Layered
 from pipeline.runtime.decoding import ends_with
 from pipeline.runtime.likelihood import Branch, Logprob
 from pipeline.runtime.runner import (
@@ -148,3 +149,18 @@ class OriginalRunner(Runner):
             return row[: next(ends, len(row))]
 
         return cut
+
+
+class LayeredRunner(OriginalRunner):
+    """For each token it loads again the blocks that `layered.room` could not keep. That changes no result."""
+
+    def __init__(self, layered: Layered, end_ids: Sequence[int] = ()) -> None:
+        super().__init__(layered.model, end_ids)
+        self.layered = layered
+        self.adapters = layered.adapters
+
+    @contextmanager
+    def using(self, adapter: int) -> Iterator[None]:
+        self.layered.choose(adapter)
+        with torch.no_grad():
+            yield

@@ -3,9 +3,10 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -45,15 +46,23 @@ def list_tensors(folder: Path, stem: str = "model") -> Listing:
 
 
 def read_tensors(folder: Path, stem: str = "model") -> "Iterator[tuple[str, Tensor]]":
-    for path in _paths(folder, stem):
-        if path.suffix == ".bin":
-            yield from ((unwrapped(name), tensor) for name, tensor in _unpickled(path).items())
-            continue
-        try:
-            with safe_open(path, "pt") as file:
-                yield from ((unwrapped(name), file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-        except SafetensorError as error:
-            raise unreadable(path, error) from error
+    for path, names in tensor_names(folder, stem).items():
+        yield from read_named(path, names)
+
+
+def tensor_names(folder: Path, stem: str = "model") -> dict[Path, list[str]]:
+    """By file, as that spells them."""
+    return {path: [stored.name for stored in _listed(path)] for path in _paths(folder, stem)}
+
+
+def read_named(path: Path, names: Collection[str]) -> "Iterator[tuple[str, Tensor]]":
+    """Each is mapped from the file. What has been read of it leaves memory with the last of them."""
+    if path.suffix == ".bin":
+        tensors = _unpickled(path)
+        yield from ((unwrapped(name), tensors[name]) for name in names)
+        return
+    with _opened(path, "pt") as file:
+        yield from ((unwrapped(name), file.get_tensor(name)) for name in names)
 
 
 def unwrapped(name: str) -> str:
@@ -79,10 +88,19 @@ def _listed(path: Path) -> Iterator[Stored]:
         for name, tensor in _unpickled(path).items():
             yield Stored(name, list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
         return
-    with safe_open(path, "numpy") as file:
+    with _opened(path, "numpy") as file:
         for name in file.keys():  # noqa: SIM118
             tensor = file.get_slice(name)
             yield Stored(name, tensor.get_shape(), _DTYPES.get(tensor.get_dtype(), tensor.get_dtype()))
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except SafetensorError as error:
+        raise unreadable(path, error) from error
 
 
 def _unpickled(path: Path) -> "dict[str, Tensor]":

@@ -35,6 +35,8 @@ def run(spec: BenchmarkSpec, workspace: Workspace) -> None:
             for _ in range(settings.repeats):
                 engine.round()
             speed = _speed(spec, folder, runner, engine, runner.memory_mb() or peak_memory_mb())
+            if spec.baseline_too_large:
+                speed = replace(speed, speedup_note="it does not fit in memory beside the engine, and is left out")
     speed.write(workspace.path(SPEED))
 
 

@@ -16,18 +16,18 @@ from pipeline.planning.inputs import EVERY_FILE, Inputs
 from pipeline.planning.overlaps import refuse_files_in_outputs, refuse_settings_in_outputs
 from pipeline.planning.params import config_files, settle_params
 from pipeline.planning.pins import Pins
-from pipeline.planning.plan import Plan, make_plan
-from pipeline.planning.resources import estimate, shortages
+from pipeline.planning.plan import make_plan
+from pipeline.planning.resources import Estimate, require_room
 from pipeline.publishing import finish_replacing
 from pipeline.sources.locations import home_root, locate
 from pipeline.workspace import (
-    ARTIFACTS,
     CONF,
     INPUTS,
     MEMO,
     OVERRIDES,
     PARAMS,
     PIPELINE,
+    RESOURCES,
     REVISIONS,
     TARGET_CONFIGS,
     UNNAMED,
@@ -35,7 +35,7 @@ from pipeline.workspace import (
 )
 
 _SHOWN = 6
-_LARGE_GB = 5
+_LARGE_GB = 3
 # Off is the default of these two, so only an override tells that the project had them on.
 _SWITCHING_OFF = ("gate.min_speedup=null", "gate.require_approved=false")
 
@@ -101,6 +101,8 @@ def _configure(workspace: Workspace, params: dict[str, Any], pins: Pins, warning
     specs = {stage: spec.plain() for stage, spec in plan.specs_for(declared).items()}
     folders = pins.folders | {locate(plan.specs["report"].plain()["approved_folder"]): EVERY_FILE}
     refuse_files_in_outputs([*config_files(CONF), *folders, *pins.files], DISPOSABLE)
+    stale = _stale_stages(workspace, specs, declared)
+    require_room(plan.target, stale, Path.cwd())
     write_json(REVISIONS, pins.revisions)
     for warning in plan.warnings:
         log.warning("%s", warning)
@@ -110,23 +112,37 @@ def _configure(workspace: Workspace, params: dict[str, Any], pins: Pins, warning
     group = f" in groups of {recipe.group_size}" if recipe.group_size else ""
     label = f"Target {workspace.target}" if workspace.target else "Target"
     log.info("%s: %s, %s%s, on %s", label, plan.name, recipe.format, group, plan.target.options.name)
-    changed = [stage for stage, spec in specs.items() if _write_spec(workspace.spec(stage), spec)]
+    for stage, spec in specs.items():
+        _write_spec(workspace.spec(stage), spec)
+    write_json(workspace.path(RESOURCES), plan.target.config.resources.plain())
     Inputs.of(params, specs, pins.files, folders).write(workspace.path(INPUTS))
-    if changed:
-        _check_resources(plan, changed, declared)
+    needed = Estimate.of(plan.target, stale)
+    if max(needed.disk_gb, needed.memory_gb, needed.gpu_gb) > _LARGE_GB:
+        log.info("Unless it is cached, this needs about so many GB:\n%s", needed.table())
 
 
-def _write_spec(path: Path, spec: dict[str, Any]) -> bool:
+def _stale_stages(workspace: Workspace, specs: dict[str, dict[str, Any]], declared: list[str]) -> set[str]:
+    """Those that will run, unless DVC's cache has their outputs."""
+    changed = [name for name, spec in specs.items() if _old_spec(workspace.spec(name)) != spec]
+    unmade = [name for name in specs if not all(workspace.path(path).exists() for path in CACHED[name].writes)]
+    stale = (downstream(changed) | set(unmade)) & specs.keys()
+    return stale.union(*(inlined(CACHED[name], declared) for name in stale))
+
+
+def _old_spec(path: Path) -> Any:
     try:
-        old = read_json(path)
+        return read_json(path)
     except InputError:
-        old = None  # missing or damaged
+        return None  # missing or damaged
+
+
+def _write_spec(path: Path, spec: dict[str, Any]) -> None:
+    old = _old_spec(path)
     write_json(path, spec)
     if old and old != spec:
         changes = _changes(old, spec, "")
         more = f", and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
         log.info("  %s changed: %s%s", path.stem, ", ".join(changes[:_SHOWN]), more)
-    return old != spec
 
 
 def _changes(old: Any, new: Any, key: str) -> list[str]:
@@ -137,21 +153,6 @@ def _changes(old: Any, new: Any, key: str) -> list[str]:
         return []
     digest = ".code." in key or len(f"{old}{new}") > 70
     return [key[1:] if digest else f"{key[1:]} ({old} -> {new})"]
-
-
-def _check_resources(plan: Plan, changed: list[str], declared: list[str]) -> None:
-    inside = (other for name in changed for other in inlined(CACHED[name], declared))
-    needed = estimate(plan, downstream({*changed, *inside}))
-    if max(needed.disk_gb, needed.memory_gb, needed.gpu_gb) > _LARGE_GB:
-        gpu = f", {needed.gpu_gb:.0f} GB of GPU memory" if needed.gpu_gb else ""
-        log.info(
-            "Unless it is cached, this needs about %.0f GB of disk, %.0f GB of memory%s.",
-            needed.disk_gb,
-            needed.memory_gb,
-            gpu,
-        )
-    for shortage in shortages(needed, ARTIFACTS):
-        log.warning("%s", shortage)
 
 
 def _with_places(error: ConfigError, params: dict[str, Any]) -> ConfigError:

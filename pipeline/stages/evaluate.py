@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
@@ -19,8 +18,7 @@ from pipeline.formats import UNIFIED
 from pipeline.goldens.arrays import Batch, read_batches
 from pipeline.goldens.conversation import read_conversation
 from pipeline.manifest import Manifest
-from pipeline.models.adapting import merge_adapters
-from pipeline.models.loading import load_model
+from pipeline.models.layered_original import LayeredOriginal
 from pipeline.results import NotRun
 from pipeline.specs import EvaluateSpec, Original
 from pipeline.text.source_tokenizer import source_end_ids, source_tokenizer
@@ -53,9 +51,11 @@ def run(spec: EvaluateSpec, workspace: Workspace) -> None:
 
 
 def _fidelity(workspace: Workspace, original: Original, far_length: int | None, manifest: Manifest) -> Fidelity:
-    def load_original(dtype: str, device: str, merged: Sequence[Path]) -> Any:
-        model = load_model(workspace.path(MODEL), dtype, device, trust_remote_code=original.trust_remote_code)
-        return merge_adapters(model, merged)
+    def load_original(dtype: str, device: str, merged: Sequence[Path], attached: Sequence[Path]) -> LayeredOriginal:
+        trusted = original.trust_remote_code
+        return LayeredOriginal(
+            workspace.path(MODEL), dtype, device, merged=merged, attached=attached, trust_remote_code=trusted
+        )
 
     declared = engine(manifest.engine)
     checkpoint = workspace.path(CHECKPOINT)

@@ -2,21 +2,27 @@
 
 from dataclasses import replace
 
-from pipeline.console import working
-from pipeline.models.adapting import attach_adapters, merge_adapters
-from pipeline.models.loading import load_model
-from pipeline.runtime.original import OriginalRunner
+from pipeline.files import read_json
+from pipeline.memory import allowed_bytes
+from pipeline.models.layered_original import LayeredOriginal
+from pipeline.models.room import Room
+from pipeline.runtime.original import LayeredRunner
 from pipeline.specs import Original
-from pipeline.workspace import MODEL, Workspace
+from pipeline.workspace import MODEL, RESOURCES, Workspace
 
 _BATCH = 4  # decoding reads every weight for each step, so a few prompts at once cost little more than one
 
 
-def open_original(workspace: Workspace, original: Original, end_ids: tuple[int, ...] = ()) -> OriginalRunner:
-    with working("Loading the original model"):
-        folder = workspace.path(MODEL)
-        model = load_model(folder, original.dtype, original.device, trust_remote_code=original.trust_remote_code)
-        model = merge_adapters(model, workspace.adapter_folders("merged"))
-        runner = OriginalRunner(attach_adapters(model, workspace.adapter_folders("runtime")), end_ids)
+def open_original(workspace: Workspace, original: Original, end_ids: tuple[int, ...] = ()) -> LayeredRunner:
+    model = LayeredOriginal(
+        workspace.path(MODEL),
+        original.dtype,
+        original.device,
+        merged=workspace.adapter_folders("merged"),
+        attached=workspace.adapter_folders("runtime"),
+        trust_remote_code=original.trust_remote_code,
+    )
+    model.room = Room(original.device, allowed_bytes(read_json(workspace.path(RESOURCES))["max_memory_gb"]))
+    runner = LayeredRunner(model, end_ids)
     runner.limits = replace(runner.limits, max_batch_size=_BATCH)
     return runner

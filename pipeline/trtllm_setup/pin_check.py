@@ -13,7 +13,7 @@ from pipeline.engines.tensorrt_llm.readback import check_engine_checkpoint
 from pipeline.errors import ArtifactError
 from pipeline.files import read_json
 from pipeline.formats import Quantization
-from pipeline.quantization.export import CalibrateJob
+from pipeline.quantization.job import CalibrateJob
 from pipeline.trtllm_setup import quantize_script, samples
 from pipeline.trtllm_setup.host import python_lacks
 from pipeline.trtllm_setup.installing import install_pins, require_none

@@ -18,9 +18,10 @@ of_quantization = partial(Defect, blame="quantization")
 
 
 def after_export(statement):
-    """An edit of `export_model` that damages the model just before it is written."""
-    line = "export_hf_checkpoint(model, export_dir=output)"
-    return "quantization.calibration:export_model", (line, f"layer = model.model.layers[1]; {statement}; {line}")
+    """An edit of `pack` that damages the second block just before it is written."""
+    line = "tensors, account = "
+    damage = f"if layer := model.model.layers._modules.get('1'): {statement}"
+    return "quantization.packing:pack", (line, f"{damage}\n        {line}")
 
 
 def tokenizer_file_with(**fields):
@@ -137,7 +138,7 @@ WEIGHTS = [
     of_quantization("the head is rounded down", "openvino", "quantize", "quantization.head:_stored",
                     ("scaled.round()", "scaled.floor()"), "weights.modules"),
     of_quantization("the checkpoint has another RoPE base", "openvino", "calibrate",
-                    "quantization.export:portable_config",
+                    "quantization.portable:portable_config",
                     ('rope = dict(config.get("rope_parameters") or {})',
                      'rope = config["rope_parameters"] = config["rope_parameters"] | {"rope_theta": 5200.0}; '
                      "rope = dict(rope)"), "weights.config"),
@@ -161,7 +162,7 @@ ADAPTERS = [
            ("np.float32(gain)", "np.float32(0.9 * gain)"), "adapters.0.effect"),
     Defect("the adapter's keys are dropped", "llama_cpp", "build", f"{LLAMA_CPP}.adapters:convert_adapters",
            ("if delta :=", 'if role != "k" and (delta := adapter.delta(block.linears[role])):  #'), "adapters.0."),
-    of_quantization("an adapter is not merged", "merged", "calibrate", "models.adapting:merge_adapters",
+    of_quantization("an adapter is not merged", "merged", "calibrate", "models.adapting:merge_parts",
                     ("merge_and_unload()", "unload()"), "adapters.merged"),
     Defect("requests lose their adapter", "tensorrt_llm", "golden", f"{TENSORRT_LLM}._request",
            ('"adapter": prompt.adapter', '"adapter": BASE'), "adapters.0."),
@@ -170,9 +171,10 @@ SWAP = "a, b = list(layer.block_sparse_moe.experts.children())[1:3]; a._modules,
 EXPERTS = [
     of_quantization("two experts are swapped in the checkpoint", "experts", "calibrate", *after_export(SWAP),
                     "weights.modules"),
-    of_quantization("a layer has its neighbour's router", "experts", "calibrate",
-                    *after_export("layer.block_sparse_moe.router.weight.copy_("
-                                  "model.model.layers[0].block_sparse_moe.router.weight)"), "weights.modules"),
+    of_quantization("a layer has its neighbour's router", "experts", "calibrate", "quantization.blocks:quantize_blocks",
+                    ("part = model.load(index)",
+                     "part = model.load(index); part.view.get_submodule(part.name).block_sparse_moe.router = "
+                     "model.load(0).view.model.layers[0].block_sparse_moe.router"), "weights.modules"),
     Defect("the router takes one expert too few", "experts", "build", "engines.openvino.experts:_route",
            ("floats(router.gain)", "floats([1] * (router.chosen - 1) + [0])"), "engine.kl"),
     Defect("the experts' weights are not normalized", "experts", "build", "engines.openvino.experts:_route",

@@ -8,6 +8,7 @@ from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.simulation import attach_simulated_adapters, simulate
 from pipeline.formats import UNIFIED
+from pipeline.quantization.calibration import quantize_model
 from pipeline.runtime.decoding import log_softmax
 from pipeline.runtime.runner import Prompt, Sampling
 from tests.support import tiny
@@ -34,3 +35,9 @@ def simulated_logits(folder, adapters=()):
     model = attach_simulated_adapters(simulate(checkpoint), checkpoint, adapters)
     with torch.no_grad():
         return model(input_ids=torch.tensor([TEXT.ids])).logits[0].numpy()
+
+
+def quantize_whole(model, description, recipe):
+    """ModelOpt on all blocks at once, with the zoo's calibration text."""
+    ids = torch.tensor(tiny.token_rows([32] * 4, seed=7))
+    return quantize_model(model, description, recipe, lambda _: model.base_model(input_ids=ids, use_cache=False))

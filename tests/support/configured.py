@@ -18,7 +18,7 @@ class Configured(Project):
         before = {path.stem: path.read_text() for path in specs.glob("*.json")}
         configure.run()
         changed = {path.stem for path in specs.glob("*.json") if path.read_text() != before.get(path.stem)}
-        return changed - {"overrides", "revisions"}
+        return changed - {"overrides", "revisions", "resources"}
 
     def experiment(self, *overrides):
         """What `dvc exp run -S` does before and in the stage."""

@@ -18,7 +18,8 @@ from pipeline.models.family import describe
 from pipeline.models.loading import load_model
 from pipeline.models.stored import stored_config
 from pipeline.planning.presets import DEFAULTS, PACKAGED
-from pipeline.quantization.export import CalibrateJob, calibrate
+from pipeline.quantization.export import calibrate
+from pipeline.quantization.job import CalibrateJob
 from pipeline.quantization.standalone import make_checkpoint
 from pipeline.runtime.original import OriginalRunner
 from pipeline.settings import Config

@@ -13,6 +13,7 @@ from pipeline.errors import InputError
 from pipeline.evaluation.merging import check_merges
 from pipeline.files import read_json
 from pipeline.models.adapting import merge_adapters
+from pipeline.models.layered_original import LayeredOriginal
 from pipeline.models.loading import load_model
 from pipeline.runtime.runner import Prompt
 from tests.support import tiny
@@ -52,7 +53,7 @@ MERGED = {
     "added tokens, by row": {"rows": GROWN, "tables": True, "trainable_token_indices": [GROWN - 1]},
     "fewer rows": {"rows": tiny.VOCAB - 8, "tables": True},
     "PiSSA": {"init_lora_weights": "pissa"},
-    "fast PiSSA": {"init_lora_weights": "pissa_niter_64"},
+    "fast PiSSA": {"init_lora_weights": "pissa_niter_400"},  # enough to converge from any random start
     "OLoRA": {"init_lora_weights": "olora"},
     "DoRA": {"use_dora": True},
 }
@@ -71,7 +72,10 @@ def test_what_only_merging_can_do_is_named_and_then_equals_peft(here, zoo, optio
     with open_engine(zoo.build("openvino", base, merged=(adapter,))[0]) as runner:
         np.testing.assert_allclose(runner.score(Prompt(ids)), expected, atol=2e-3)
     merging = check_merges(
-        lambda merged: merge_adapters(load_model(base, "float32"), merged), [adapter], ids, "float32"
+        lambda merged, attached: LayeredOriginal(base, "float32", merged=merged, attached=attached),
+        [adapter],
+        ids,
+        "float32",
     )
     assert merging.value < 1
 

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.checkpoints.linear import Linear, unpack_int4
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.checkpoints.simulation import SimulatedLinear, attach_simulated_adapters, simulate
+from pipeline.checkpoints.simulation import LayeredSimulation, SimulatedLinear, attach_simulated_adapters, simulate
 from pipeline.engines.opening import open_engine
-from pipeline.engines.openvino.constants import Matrix
+from pipeline.engines.openvino.constants import Matrix, Storage
 from pipeline.errors import ArtifactError, ConfigError, EnginesmithError
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.files import read_json
@@ -25,14 +25,13 @@ from pipeline.models.adapting import attach_adapters
 from pipeline.models.family import describe
 from pipeline.models.loading import load_model
 from pipeline.models.lora import read_adapter
-from pipeline.quantization.calibration import quantize_model
 from pipeline.quantization.recipes import modelopt_config
 from pipeline.runtime.original import OriginalRunner
 from pipeline.runtime.runner import Prompt, Sampling
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.text.tokenizer_import import import_tokenizer
 from tests.support import tiny
-from tests.support.comparing import TEXT, kl
+from tests.support.comparing import TEXT, kl, quantize_whole
 from tests.support.zoo import recipe_for
 
 
@@ -49,7 +48,7 @@ def description(model):
 def test_each_layer_read_back_computes_what_modelopt_does(zoo, name):
     """Compared on the layers that the export does not smooth again."""
     model, recipe = load_model(zoo.model(), "float32"), recipe_for(name)
-    quantize_model(model, description(zoo.model()), recipe, tiny.token_rows([32] * 4, seed=7))
+    quantize_whole(model, description(zoo.model()), recipe)
     checkpoint = Checkpoint(zoo.checkpoint(zoo.model(), recipe))
     for module in ("model.layers.0.self_attn.o_proj", "model.layers.1.mlp.down_proj"):
         theirs, ours = model.get_submodule(module), SimulatedLinear(checkpoint.module(module), torch.float32, "cpu")
@@ -80,7 +79,7 @@ def test_a_layer_that_modelopt_passes_over_is_an_error(zoo, monkeypatch):
 
     monkeypatch.setattr("pipeline.quantization.calibration.modelopt_config", sparing)
     with pytest.raises(ArtifactError, match=r"left 1 layer\(s\) unquantized, such as model.layers.1.mlp.down_proj"):
-        quantize_model(load_model(zoo.model(), "float32", "cpu"), description(zoo.model()), recipe_for("int8"), [])
+        quantize_whole(load_model(zoo.model(), "float32"), description(zoo.model()), recipe_for("int8"))
 
 
 def test_the_checkpoint_lists_the_scheme_of_each_quantized_module(zoo):
@@ -115,13 +114,13 @@ def test_tensors_that_contradict_their_scheme_are_not_read(zoo, scheme, message)
 def test_the_fp8_cache_is_simulated_as_modelopt_does(zoo, tmp_path):
     model, recipe = load_model(zoo.model(), "float32"), recipe_for("none", kv_cache="fp8")
     exact = logits(model)
-    quantize_model(model, description(zoo.model()), recipe, tiny.token_rows([32] * 4, seed=7))
+    quantize_whole(model, description(zoo.model()), recipe)
     ours = logits(simulate(Checkpoint(zoo.checkpoint(zoo.model(), recipe))))
     assert kl(logits(model), ours) < 1e-6 < 1e-4 < kl(exact, ours)
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 99))
-def test_int4_survives_modelopts_packing_and_openvinos_unpacking(pairs, groups, seed):
+def test_int4_survives_modelopts_packing_and_openvinos_unpacking(tmp_path_factory, pairs, groups, seed):
     import openvino as ov
     from modelopt.torch.export.quant_utils import pack_int4_in_uint8
 
@@ -130,7 +129,8 @@ def test_int4_survives_modelopts_packing_and_openvinos_unpacking(pairs, groups, 
     stored = Linear(kind="int4", values=values, scales=torch.rand(2 * pairs, groups, generator=generator) + 0.1)
     assert unpack_int4(pack_int4_in_uint8(stored.dequantize(), stored.scales, 32)).equal(values)
     output = ov.Tensor(ov.Type.f32, list(values.shape))
-    assert ov.Model([Matrix(stored, strict=True).decompressed()], []).evaluate([output], [])
+    storage = Storage(tmp_path_factory.getbasetemp())
+    assert ov.Model([Matrix(stored, storage, strict=True).decompressed()], []).evaluate([output], [])
     np.testing.assert_array_equal(output.data, stored.dequantize())
 
 
@@ -163,7 +163,7 @@ def test_excluding_the_layers_that_the_estimate_names_spares_the_most(zoo, tmp_p
     tensors[f"{fragile}.weight"][:, ::32] = 2.0  # an outlier in every group makes its steps coarse
     save_file(tensors, folder / "model.safetensors")
     checkpoint, exact = Checkpoint(zoo.checkpoint(folder, recipe_for("int4"))), zoo.original(folder).score(TEXT)
-    losses, whole = layer_losses(simulate(checkpoint), checkpoint, TEXT.ids), kl(exact, logits(simulate(checkpoint)))
+    losses, whole = layer_losses(LayeredSimulation(checkpoint), TEXT.ids), kl(exact, logits(simulate(checkpoint)))
     assert losses[0]["layer"] == fragile
     assert whole / 2 < sum(loss["kl"] for loss in losses) < whole * 2
     spared = Checkpoint(zoo.checkpoint(folder, recipe_for("int4", exclude=(fragile, "layers.0.*.k_proj"))))

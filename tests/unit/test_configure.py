@@ -1,7 +1,6 @@
 """`configure` in this process: which keys a change reaches, which overrides last, and what is refused."""
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -290,15 +289,6 @@ def test_a_model_that_cannot_be_built_is_refused_by_its_field(here, changes, wor
 def test_a_width_that_no_group_divides_is_refused(here):
     tiny.make_model(here.root / "models/tiny", intermediate_size=80)
     assert "No group size fits" in here.refusal()
-
-
-def test_a_job_too_large_for_the_machine_gets_a_warning(here, caplog, monkeypatch):
-    monkeypatch.setattr("pipeline.planning.intake.check_tensors", lambda *_: None)
-    huge = {"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 4000, "vocab_size": tiny.VOCAB}
-    here.write("models/tiny/config.json", json.dumps(here.json("models/tiny/config.json") | huge))
-    here.run_configure()
-    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    assert any("GB of disk" in line for line in warnings) and any("memory" in line for line in warnings)
 
 
 def test_a_lengths_file_beside_the_prompts_is_in_the_keys(here):

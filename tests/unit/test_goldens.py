@@ -16,8 +16,9 @@ from pipeline.evaluation.timing import median_ratio
 from pipeline.evaluation.verdict import judge
 from pipeline.files import folder_files
 from pipeline.goldens.arrays import Case, first_difference, make_goldens
-from pipeline.models.loading import load_model
+from pipeline.models.layered_original import LayeredOriginal
 from pipeline.results import Distance, Quality, Speed
+from pipeline.runtime.original import LayeredRunner
 from pipeline.runtime.runner import Prompt
 from pipeline.settings import GoldenSettings
 from pipeline.specs import Thresholds
@@ -80,13 +81,14 @@ def measured(zoo, folder, model, recipe):
     tokenizer = Tokenizer.read(engine)
     for name in ("reference", "scratch"):
         (folder / name).mkdir()
-    record_text(zoo.original(model), np.array(WINDOWS), folder / "reference")
-    record_answers(zoo.original(model), tokenizer, ENTRIES, SETTINGS, folder / "reference")
+    original = LayeredRunner(LayeredOriginal(model, "float32"), zoo.original(model).end_ids)
+    record_text(original, np.array(WINDOWS), folder / "reference")
+    record_answers(original, tokenizer, ENTRIES, SETTINGS, folder / "reference")
     with open_engine(engine) as runner:
         batches = make_goldens(runner, tokenizer, ENTRIES, SETTINGS, folder / "golden")
     fidelity = Fidelity(
         reference=folder / "reference",
-        load_original=lambda dtype, device, _: load_model(model, dtype, device),
+        load_original=lambda dtype, device, *_: LayeredOriginal(model, dtype, device),
         checkpoint=Checkpoint(checkpoint),
         far_length=60,
         scratch=folder / "scratch",

@@ -18,7 +18,8 @@ from pipeline.errors import EnginesmithError, InputError
 from pipeline.files import read_json
 from pipeline.models.family import describe
 from pipeline.models.stored import check_tensors
-from pipeline.quantization.export import CalibrateJob, calibrate
+from pipeline.quantization.export import calibrate
+from pipeline.quantization.job import CalibrateJob
 from pipeline.runtime.runner import Prompt
 from pipeline.sources.fetching import fetch
 from pipeline.sources.tensor_files import list_tensors

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipeline import machine
-from pipeline.engines.base import Capabilities, Engine, Missing, Target
+from pipeline.engines.base import Capabilities, Engine, Footprint, Missing, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import UnsupportedError
 from pipeline.formats import FLOAT, FP8, INT4, INT8
@@ -87,6 +87,14 @@ class Aoti(Engine[Options]):
 
     def device(self, options: Options) -> str:
         return options.resolved_device
+
+    def footprint(self, target: Target[Options], size: float) -> Footprint:
+        """On a CPU the weights are expanded, and only the part of the cache that is written becomes resident."""
+        number = 4 if target.options.compute_type(target.model) == "float32" else 2
+        if self.device(target.options) == "cpu":
+            return Footprint(weights=number * target.model.parameters, cache_number=number, library=3e8)
+        cache = 1 if target.recipe.kv_cache == "fp8" else number
+        return Footprint(weights=size, cache_number=cache, reserves_cache=True, library=1.5e9)
 
     def toolchain(self, options: Options) -> dict[str, str]:
         kernels = ["triton"] if self.device(options) == "cuda" else []

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pipeline.engines.base import Capabilities, Engine, OwnFormat, Target
+from pipeline.engines.base import Capabilities, Engine, Footprint, OwnFormat, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, rounds_yarn_ramp
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError, UnsupportedError
@@ -100,6 +100,12 @@ class LlamaCpp(Engine[Options]):
             return CheckpointRequirements()
         roles = (role for block in target.model.blocks for role in unfoldable_roles(block))
         return CheckpointRequirements(unsmoothed=tuple(dict.fromkeys(roles)))
+
+    def footprint(self, target: Target[Options], size: float) -> Footprint:
+        if name := target.options.gguf_type:
+            bits = int(name.partition("Q")[2][0]) + 0.8  # with its scales, and the tensors that get more
+            size = target.model.parameters * bits / 8
+        return Footprint(weights=size, cache_number=4 if target.options.float_type == "F32" else 2)
 
     def portable(self, options: Options) -> bool:
         """llama.cpp's quantizer is compiled for this processor, and its search for scales rounds accordingly."""

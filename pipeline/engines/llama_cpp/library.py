@@ -84,6 +84,8 @@ class Model:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = 0
         params.vocab_only = vocab_only
+        # llama.cpp lays many types out anew for the processor, and a mapped file would stay resident beside that copy.
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise failure(f"load {path}")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Target
+from pipeline.engines.base import STRICT_KL, Capabilities, Engine, Footprint, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import UnsupportedError
 from pipeline.formats import FLOAT, CheckpointRequirements
@@ -53,6 +53,9 @@ class NoEngine(Engine[Options]):
         if not target.recipe.rounds:
             return CheckpointRequirements()
         return CheckpointRequirements(dtype="bfloat16" if target.model.dtype == "bfloat16" else "float16")
+
+    def footprint(self, target: Target[Options], size: float) -> Footprint:
+        return Footprint(weights=4 * target.model.parameters, cache_number=4, library=5e8)
 
     def max_engine_kl(self, target: Target[Options]) -> float:
         """A rounded activation tips into the next value at the least difference, as between decode and prefill."""

@@ -13,7 +13,7 @@ from pipeline.engines.openvino.writer import Writer
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
     adapters = load_adapters(job.output, job.info.model, job.adapters)
-    writer = Writer(Checkpoint(job.checkpoint), adapters, strict=job.options.strict)
+    writer = Writer(Checkpoint(job.checkpoint), adapters, job.output, strict=job.options.strict)
     model = DecoderGraph(writer).model()
     # Other programs then run it as it was judged. The file has no place for INFERENCE_PRECISION_HINT.
     for name in ("KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"):

@@ -1,5 +1,7 @@
 """Small nodes, and weights as constants in the patterns that the CPU plugin keeps compressed."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,26 +54,42 @@ def pack_nibbles(values: np.ndarray) -> np.ndarray:
     return nibbles[0::2] | (nibbles[1::2] << 4)
 
 
+class Storage:
+    """The values of large constants wait in files until the graph is saved. It must outlive the graph."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._mapped: list[np.ndarray] = []
+
+    def constant(self, data: np.ndarray, shape: list[int], element_type: Any) -> Node:
+        with tempfile.NamedTemporaryFile(dir=self._folder) as file:
+            file.write(np.ascontiguousarray(data).data)
+            file.flush()
+            # Unlike numpy's, this mapping keeps no file open.
+            self._mapped.append(torch.from_file(file.name, size=data.nbytes, dtype=torch.uint8).numpy())
+        return ov.op.Constant(ov.Tensor(self._mapped[-1], ov.Shape(shape), element_type), shared_memory=True)
+
+
 class Matrix:
     """One stored [out, in] matrix. It can serve as a layer's weight and as an embedding table at once.
 
     With `experts`, it is that many matrices one below the other, and becomes [experts, out, in].
     """
 
-    def __init__(self, stored: Linear, *, strict: bool, experts: int | None = None) -> None:
+    def __init__(self, stored: Linear, storage: Storage, *, strict: bool, experts: int | None = None) -> None:
         rows, columns = stored.values.shape
         self.shape = [experts, rows // experts, columns] if experts else [rows, columns]
         self.scales: Node = None
         if stored.scales is None:
-            self.values = _float_constant(stored.values.reshape(self.shape), strict)
+            self.values = _float_constant(stored.values.reshape(self.shape), strict, storage)
             return
         groups = stored.scales.shape[1]
         shape = [*self.shape[:-1], groups, stored.group_size] if groups > 1 else self.shape
         values = stored.values.numpy()
         if stored.kind == "int4":
-            self.values = _raw_constant(pack_nibbles(values), shape, ov.Type.i4)
+            self.values = storage.constant(pack_nibbles(values), shape, ov.Type.i4)
         else:
-            self.values = _raw_constant(np.ascontiguousarray(values), shape, ov.Type.i8)
+            self.values = storage.constant(values, shape, ov.Type.i8)
         self.scales = floats(stored.scales.reshape(*shape[:-1], 1))
 
     @property
@@ -91,19 +109,13 @@ class Matrix:
         return ops.reshape(node, ints(self.shape), False) if len(self.values.shape) > len(self.shape) else node
 
 
-def _raw_constant(data: np.ndarray, shape: list[int], element_type: Any) -> Node:
-    tensor = ov.Tensor(element_type, shape)
-    tensor.data.view(np.uint8).reshape(-1)[:] = data.view(np.uint8).reshape(-1)
-    return ov.op.Constant(tensor, shared_memory=True)
-
-
-def _float_constant(values: torch.Tensor, strict: bool) -> Node:
+def _float_constant(values: torch.Tensor, strict: bool, storage: Storage) -> Node:
     """float16, which every CPU reads without expanding it. At strict precision, the narrowest type that is exact."""
     values = values.contiguous()
     for dtype, element_type in ((torch.float16, ov.Type.f16), (torch.bfloat16, ov.Type.bf16)):
         narrow = values.to(dtype)
         if narrow.to(values.dtype).equal(values) if strict else narrow.isfinite().all():
-            return _raw_constant(narrow.view(torch.int16).numpy(), list(values.shape), element_type)
+            return storage.constant(narrow.view(torch.int16).numpy(), list(values.shape), element_type)
         if not strict:
             raise ArtifactError("A weight is not finite in float16.", "Check the model, or set engine.dtype=float32.")
     return floats(values.float())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline import machine
-from pipeline.engines.base import Capabilities, Engine, Target
+from pipeline.engines.base import Capabilities, Engine, Footprint, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
 from pipeline.formats import FLOAT, INT4, INT8
@@ -92,6 +92,11 @@ class OpenVino(Engine[Options]):
             )
         if options.paged_attention is True and (obstacle := options.paging_obstacle(target.model)):
             raise ConfigError(f"engine.paged_attention is true, but {obstacle}.", "Set it to auto.")
+
+    def footprint(self, target: Target[Options], size: float) -> Footprint:
+        """The CPU plugin lays the weights out anew."""
+        cache = {"f32": 4, "f16": 2, "u8": 1}[target.options.properties()["KV_CACHE_PRECISION"]]
+        return Footprint(weights=size, mapped=size, cache_number=cache)
 
     def kernels(self, options: Options) -> dict[str, str]:
         return {"attention": "paged"} if options.paged_attention else {}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import openvino as ov
 import openvino.opset13 as ops
@@ -9,7 +10,7 @@ from openvino.op.util import Variable, VariableInfo
 
 from pipeline.checkpoints.linear import Linear
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.engines.openvino.constants import F32, Matrix, Node, floats, ints, parameter
+from pipeline.engines.openvino.constants import F32, Matrix, Node, Storage, floats, ints, parameter
 from pipeline.models.lora import Adapter
 from pipeline.models.pieces import Activation, Norm
 
@@ -22,7 +23,8 @@ ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
 
 
 class Writer:
-    def __init__(self, checkpoint: Checkpoint, adapters: Sequence[Adapter], *, strict: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, adapters: Sequence[Adapter], scratch: Path, *, strict: bool) -> None:
+        self._storage = Storage(scratch)
         self.checkpoint = checkpoint
         self.decoder = checkpoint.model.described()
         self.adapters = adapters
@@ -37,7 +39,7 @@ class Writer:
         self.batch = ops.gather(ops.shape_of(self.ids), ints([0]), ints(0))
 
     def matrix(self, stored: Linear, *, experts: int | None = None, exact: bool = False) -> Matrix:
-        matrix = Matrix(stored, strict=self.strict or exact, experts=experts)
+        matrix = Matrix(stored, self._storage, strict=self.strict or exact, experts=experts)
         self.tensor_types[matrix.element_type] += 1
         return matrix
 

@@ -14,7 +14,7 @@ from pipeline.errors import ArtifactError, InputError, UnsupportedError
 from pipeline.files import copy_files, read_json, write_json, write_text
 from pipeline.formats import Quantization
 from pipeline.quantization import export
-from pipeline.quantization.export import CalibrateJob
+from pipeline.quantization.job import CalibrateJob
 from pipeline.sources.identity import token_settings
 from pipeline.sources.repository import local_weight_files
 from pipeline.text.tokenizer_import import import_tokenizer

@@ -22,7 +22,7 @@ from pipeline.models.decoder import Model
 if TYPE_CHECKING:
     from pipeline.engines.jobs import BuildJob, OpenJob
     from pipeline.manifest import Manifest
-    from pipeline.quantization.export import CalibrateJob
+    from pipeline.quantization.job import CalibrateJob
     from pipeline.runtime.runner import Runner
 
 _WAY_OUT = "Or use engine=aoti, which needs only PyTorch."

@@ -12,7 +12,7 @@ from pipeline.engines.jobs import BuildJob
 from pipeline.engines.tensorrt_llm.options import SERVE_CONFIG, Backend, Options
 from pipeline.files import read_json, write_json, write_text
 from pipeline.limits import Limits
-from pipeline.quantization.export import portable_config
+from pipeline.quantization.portable import portable_config
 
 _BENCH = "bench"
 _REQUESTS = f"{_BENCH}/requests.jsonl"

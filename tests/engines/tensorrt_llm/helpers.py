@@ -6,7 +6,7 @@ import psutil
 
 from pipeline.engines.tensorrt_llm.checkpoint import calibrate
 from pipeline.formats import CheckpointRequirements
-from pipeline.quantization.export import CalibrateJob
+from pipeline.quantization.job import CalibrateJob
 from pipeline.quantization.standalone import make_checkpoint
 from pipeline.text.tokenizer_import import end_ids, import_tokenizer
 from tests.support import tensorrt_llm_standin as standin
