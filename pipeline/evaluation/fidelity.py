@@ -16,6 +16,7 @@ from pipeline.runtime.runner import Prompt, Runner, decoded_tail
 
 PAIRS = {"total": ("original", "engine"), "quantization": ("original", "simulated"), "engine": ("simulated", "engine")}
 _CHUNK = 128  # positions whose logits are held at once
+_COMPARED = 16  # of those, at a time; comparing takes several copies
 _LARGEST_NLL = 80  # keeps the perplexity of a broken engine finite
 _BLOCK = 32  # neighbouring tokens are correlated, so the interval is over the means of blocks of them
 
@@ -109,7 +110,9 @@ def score_text(
                 continue
             chunk = slice(first, first + len(engine))
             models = {name: heads[name].logits(hidden[chunk]) for name, hidden in states.items()}
-            yield _compare(models | {"engine": engine.to(device)}, pairs, targets[chunk])
+            models["engine"] = engine.to(device)
+            for rows in (slice(start, start + _COMPARED) for start in range(0, len(engine), _COMPARED)):
+                yield _compare({name: one[rows] for name, one in models.items()}, pairs, targets[chunk][rows])
             first = chunk.stop
 
 

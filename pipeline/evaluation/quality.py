@@ -110,6 +110,7 @@ def measure_quality(
         if comparison:
             with working("Scoring the engine"):
                 comparison.score(runner)
+            release_memory()
         with working("Checking generation"):
             measured.results += _guarded("goldens.tokens", partial(check_answers, bench, goldens))
             for name, probe in probes.items():
@@ -243,6 +244,7 @@ class _Comparison:
         measured.note(goldens=compare_goldens(given.reference, self.goldens, heads["original"]))
         if "simulated" in heads:
             measured.results += _guarded("goldens.logits", partial(self._score_texts, runner, heads["simulated"]))
+        release_memory()
         measured.results += _guarded("far", partial(self._score_far, runner, heads))
 
     def _score_texts(self, runner: Runner, head: Head) -> Iterator[Result]:

@@ -19,7 +19,7 @@ _TORCH = 4.5e8  # with transformers
 _MODELOPT = 2e8
 _CUDA = 1.2e9  # its libraries, on the host
 _PROMPT = 64  # tokens; the golden prompts are not encoded yet
-_LOGITS_AT_ONCE = 2300  # rows, while three models are compared
+_LOGITS_AT_ONCE = 2000  # rows, while three models are compared
 _ATTENDS_EAGERLY = {Feature.ATTENTION_SOFTCAP, Feature.LEARNED_SINKS}  # transformers then holds all scores
 
 
