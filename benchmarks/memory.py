@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="of a shape, in the place of its own")
     parser.add_argument("--until", choices=CACHED)
     parser.add_argument("--keep", type=lambda name: Path(name).resolve(), help="a new folder for the project")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.keep or Path(scratch)
         root.mkdir(exist_ok=True)

@@ -23,7 +23,11 @@ def allowed_bytes(max_memory_gb: float | str) -> float:
 
 
 def release_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB for the process, where they still count as resident."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks of up to 32 MB for the process, where they still count as resident."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

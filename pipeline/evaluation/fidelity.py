@@ -11,6 +11,7 @@ import torch
 from pipeline.console import track
 from pipeline.evaluation.recording import Head
 from pipeline.evaluation.reference import states_file
+from pipeline.memory import trim_heap
 from pipeline.results import Distance, Loss, TotalDistance
 from pipeline.runtime.runner import Prompt, Runner, decoded_tail
 
@@ -114,6 +115,7 @@ def score_text(
             for rows in (slice(start, start + _COMPARED) for start in range(0, len(engine), _COMPARED)):
                 yield _compare({name: one[rows] for name, one in models.items()}, pairs, targets[chunk][rows])
             first = chunk.stop
+        trim_heap()  # the small results lie between the freed logits, and keep the heap from being used again
 
 
 def _compare(logits: dict[str, torch.Tensor], pairs: dict[str, tuple[str, str]], targets: torch.Tensor) -> Scores:

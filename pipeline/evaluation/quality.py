@@ -244,7 +244,6 @@ class _Comparison:
         measured.note(goldens=compare_goldens(given.reference, self.goldens, heads["original"]))
         if "simulated" in heads:
             measured.results += _guarded("goldens.logits", partial(self._score_texts, runner, heads["simulated"]))
-        release_memory()
         measured.results += _guarded("far", partial(self._score_far, runner, heads))
 
     def _score_texts(self, runner: Runner, head: Head) -> Iterator[Result]:

@@ -15,9 +15,9 @@ from pipeline.models.features import Feature
 
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _PYTHON = 1e8
-_TORCH = 4.5e8  # with transformers
+_TORCH = 1e9 if machine.torch_has_cuda() else 4.5e8  # with transformers
 _MODELOPT = 2e8
-_CUDA = 1.2e9  # its libraries, on the host
+_CUDA = 6e8  # on the host, once it is started
 _PROMPT = 64  # tokens; the golden prompts are not encoded yet
 _LOGITS_AT_ONCE = 2000  # rows, while three models are compared
 _ATTENDS_EAGERLY = {Feature.ATTENTION_SOFTCAP, Feature.LEARNED_SINKS}  # transformers then holds all scores
@@ -198,7 +198,8 @@ class Needs:
         ends = self._ends * number
         mapped = self._ends * self._stored
         if device == "cuda":
-            memory = _TORCH + _CUDA + library + max(mapped, 2 * self._block * number)
+            converted = ends if number != self._stored else 0  # on the host, before it is moved
+            memory = _TORCH + _CUDA + library + max(mapped + converted, 2 * self._block * number)
             return Need(memory=memory, elastic=mapped / 2, model=memory - mapped / 2, gpu=1.1 * (ends + work))
         memory = _TORCH + ends + max(library + work, mapped)
         return Need(memory=memory, model=memory)
