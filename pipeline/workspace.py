@@ -88,6 +88,11 @@ class Workspace:
         """Exists while `configure` finds that this machine cannot build the target."""
         return WORK / "refused" / f"{self.name}.json"
 
+    @property
+    def finished_layers(self) -> Path:
+        """Of a calibration that was stopped."""
+        return WORK / f"layers-{self.name}"
+
     def adapter_folders(self, mode: str) -> list[Path]:
         """`mode` is `merged` or `runtime`."""
         folder = self.path(ADAPTERS) / mode

@@ -9,9 +9,11 @@ from typing import Any
 
 from pipeline.engines.base import Target
 from pipeline.errors import UnsupportedError
+from pipeline.files import folder_files
 from pipeline.graph import CACHED
 from pipeline.memory import GB, allowed_bytes, machine_bytes
 from pipeline.planning.needs import Need, Needs, gpu_bytes
+from pipeline.workspace import Workspace
 
 _LESS_DISK = (
     "Free some space. `dvc gc --all-commits --all-experiments --dry` lists the cached builds that nothing refers to. "
@@ -64,7 +66,7 @@ class Estimate:
         return "\n".join(rows)
 
 
-def require_room(target: Target[Any], stages: Collection[str], folder: Path) -> None:
+def require_room(target: Target[Any], stages: Collection[str], workspace: Workspace) -> None:
     """Refuses the first of `stages` that cannot fit, and names the key to change."""
     setting = target.config.resources.max_memory_gb
     allowed = allowed_bytes(setting)
@@ -89,7 +91,8 @@ def require_room(target: Target[Any], stages: Collection[str], folder: Path) -> 
             raise _short(name, need.gpu, f"GPU memory, and the GPU has {gpu_bytes() / GB:.1f}", remedy.strip())
     # The hub's cache may have the model already, and may lie on another disk.
     disk = Estimate.of(target, set(stages) - {"download"}).disk_gb
-    if disk > (free := shutil.disk_usage(folder).free / GB):
+    reused = sum(path.stat().st_size for path in folder_files(workspace.finished_layers).values())
+    if disk > (free := (shutil.disk_usage(Path.cwd()).free + reused) / GB):
         raise UnsupportedError(f"This build needs about {disk:.1f} GB of disk, and {free:.1f} GB is free.", _LESS_DISK)
 
 

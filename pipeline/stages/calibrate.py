@@ -12,7 +12,7 @@ from pipeline.graph import STAGES
 from pipeline.quantization.export import calibrate
 from pipeline.quantization.job import CalibrateJob
 from pipeline.specs import CalibrateSpec
-from pipeline.workspace import CALIBRATED, CALIBRATION_TOKENS, MODEL, WORK, Workspace, output
+from pipeline.workspace import CALIBRATED, CALIBRATION_TOKENS, MODEL, Workspace, output
 
 
 def run(spec: CalibrateSpec, workspace: Workspace) -> None:
@@ -34,7 +34,7 @@ def run(spec: CalibrateSpec, workspace: Workspace) -> None:
             calibrate(job)
         else:
             engine(spec.requirements.layout).calibrate(job)
-    remove(progress.parent)
+    remove(workspace.finished_layers)
 
 
 def _progress_folder(spec: CalibrateSpec, workspace: Workspace) -> Path:
@@ -42,7 +42,7 @@ def _progress_folder(spec: CalibrateSpec, workspace: Workspace) -> Path:
     inputs = (workspace.path(path) for path in STAGES["calibrate"].reads)
     files = (folder_files(path) if path.is_dir() else {"": path} for path in inputs)
     key = [spec.plain(), *({name: sha256(path) for name, path in group.items()} for group in files)]
-    folder = WORK / f"layers-{workspace.name}" / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    folder = workspace.finished_layers / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     if not folder.exists():
-        remove(folder.parent)
+        remove(workspace.finished_layers)
     return folder

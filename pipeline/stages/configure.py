@@ -102,7 +102,7 @@ def _configure(workspace: Workspace, params: dict[str, Any], pins: Pins, warning
     folders = pins.folders | {locate(plan.specs["report"].plain()["approved_folder"]): EVERY_FILE}
     refuse_files_in_outputs([*config_files(CONF), *folders, *pins.files], DISPOSABLE)
     stale = _stale_stages(workspace, specs, declared)
-    require_room(plan.target, stale, Path.cwd())
+    require_room(plan.target, stale, workspace)
     write_json(REVISIONS, pins.revisions)
     for warning in plan.warnings:
         log.warning("%s", warning)

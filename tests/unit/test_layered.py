@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import weakref
 
 import numpy as np
@@ -15,7 +16,9 @@ from safetensors.torch import load_file, save_file
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.shards import write_shards
 from pipeline.checkpoints.simulation import LayeredSimulation, attach_simulated_adapters, simulate
+from pipeline.errors import UnsupportedError
 from pipeline.evaluation.recording import final_states
+from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.files import folder_files, read_json, sha256
 from pipeline.models.family import describe
 from pipeline.models.layered import Layered
@@ -29,7 +32,8 @@ from pipeline.quantization.progress import Progress
 from pipeline.runtime.original import LayeredRunner, OriginalRunner
 from pipeline.runtime.runner import BASE, Prompt, Sampling
 from tests.support import tiny
-from tests.support.comparing import quantize_whole
+from tests.support.comparing import TEXT, kl, quantize_whole
+from tests.support.editing import edit_json
 from tests.support.zoo import recipe_for
 
 WINDOWS = tiny.token_rows([32] * 4, seed=7)
@@ -69,6 +73,41 @@ def loads(monkeypatch):
 def test_every_family_gives_the_states_of_the_whole_model(zoo, family, tmp_path):
     folder = zoo.model(family)
     assert_same_states(LayeredOriginal(folder, "float32"), zoo.original(folder), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gptj", {"rotary_dim": 8}), ("opt", {"word_embed_proj_dim": 32}), ("gpt_neox", {})]
+)
+def test_a_family_that_is_not_described_is_run_calibrated_and_simulated(zoo, family, changes, tmp_path):
+    """GPT-J's blocks return tuples, OPT has linear layers outside them, and GPT-NeoX renames its head."""
+    folder = zoo.model(family, **changes)
+    assert_same_states(LayeredOriginal(folder, "float32"), zoo.original(folder), tmp_path)
+    for name, most in (("int8", 0.003), ("int4_awq", 0.5)):
+        simulation = LayeredSimulation(Checkpoint(zoo.checkpoint(folder, recipe_for(name))))
+        assert 0 < kl(zoo.original(folder).score(TEXT), LayeredRunner(simulation).score(TEXT)) < most
+        assert layer_losses(simulation, TEXT.ids)[0]["kl"] > 0
+
+
+REMOTE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "own"
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(zoo.model(), tmp_path / "model")
+    (folder / "own.py").write_text(REMOTE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(folder / "config.json", model_type="own", auto_map=classes)
+    with pytest.raises(UnsupportedError, match="trust_remote_code"):
+        LayeredOriginal(folder, "float32")
+    assert_same_states(LayeredOriginal(folder, "float32", trust_remote_code=True), zoo.original(zoo.model()), tmp_path)
 
 
 def test_each_batch_has_its_own_adapter_and_some_blocks_have_none(zoo, tmp_path):
