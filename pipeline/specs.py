@@ -69,6 +69,7 @@ class Thresholds(Record):
     # The checks of generation, adapters and far positions have limits that are multiples of these two.
     engine_noise: float = 0.0
     total_noise: float = 0.0
+    stretch_noise: float = 0.0  # for a short stretch, where that is more than `engine_noise`
     require_approved: bool = False
     max_task_drop: float | None = None
     could_be_strict: bool = False  # the engine takes shortcuts that engine.dtype=float32 would switch off

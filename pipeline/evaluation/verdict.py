@@ -65,7 +65,7 @@ def finding_limit(finding: Finding, limits: Thresholds) -> float:
         "faults": 0.0,
         "share": 1.0,
         "long_kl": 1.5 * limits.engine_noise,
-        "short_kl": 6 * limits.engine_noise,
+        "short_kl": 6 * max(limits.engine_noise, limits.stretch_noise),
         "total_kl": 2 * limits.total_noise,
         # A KL of k is what noise of sqrt(2 k) in each logit causes.
         "logits": 5 * (2 * limits.engine_noise) ** 0.5,

@@ -17,6 +17,8 @@ _16_BIT_REFERENCE = (0.01, 0.93)
 _TIPS_BY_ENGINE = 0.15
 _TIPS_BY_ROUNDING = (0.02, 0.92)
 _NOISE_OF_ONE_TIP = 0.015  # the limit on a short stretch must bear one, even at strict precision
+# Tips come in runs, where the text leaves the model unsure. Granite's worst stretch has up to 25 times its mean KL.
+_TIPS_IN_A_STRETCH = 2
 _TASK_DROP = 0.05  # a choice, not a measurement: one lost answer fails a file of fewer than twenty
 
 
@@ -53,6 +55,7 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
         equal_tokens=target.options.strict and not (own_format or recipe.rounds) and exact_reference,
         engine_noise=_no_tighter(max(engine_kl, routed * _NOISE_OF_ONE_TIP), gate.max_engine_kl),
         total_noise=_no_tighter(max(total_kl, routed * _NOISE_OF_ONE_TIP), gate.max_total_kl),
+        stretch_noise=routed * _TIPS_IN_A_STRETCH * engine_kl,
         require_approved=gate.require_approved,
         max_task_drop=_TASK_DROP if gate.max_task_drop == "auto" else gate.max_task_drop,
         could_be_strict=not (target.options.strict or own_format)

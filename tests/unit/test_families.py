@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.engines import registry
 from pipeline.errors import EnginesmithError, UnsupportedError
+from pipeline.evaluation.verdict import finding_limit
 from pipeline.files import read_json
 from pipeline.models.decoder import Decoder
 from pipeline.models.family import describe, model_types
@@ -19,9 +20,11 @@ from pipeline.models.published import text_config
 from pipeline.models.separate_experts import separate_experts
 from pipeline.planning.composition import compose_params
 from pipeline.planning.target import resolve_target
+from pipeline.planning.thresholds import resolve_thresholds
+from pipeline.results import Finding
 from pipeline.settings import Config
 from tests.support import tiny
-from tests.support.zoo import CONF, LIMITS
+from tests.support.zoo import CONF, LIMITS, engine_options, recipe_for, target_for
 
 # No other field, so that each of a family's defaults counts.
 BARE = {"vocab_size": 384, "hidden_size": 256, "num_hidden_layers": 5, "num_attention_heads": 32}
@@ -161,3 +164,10 @@ def test_only_a_models_own_family_is_in_its_keys(project):
     config = read_json(project.root / "models/tiny/config.json")
     project.write("models/tiny/config.json", json.dumps(config | {"model_type": "alpaca"}))
     assert "on openvino" in configure()[0]
+
+
+@pytest.mark.parametrize(("family", "allowed"), [("granitemoe", True), ("granite", False)])
+def test_the_worst_stretch_of_a_sound_granite_in_int8_on_llama_cpp_is_allowed_only_with_experts(zoo, family, allowed):
+    target = target_for(zoo.model(family), engine_options("llama_cpp"), recipe_for("int8", head="int8"))
+    measured = Finding(name="engine.stretches", measure="short_kl", value=0.255, detail="")
+    assert (measured.value < finding_limit(measured, resolve_thresholds(target))) == allowed
