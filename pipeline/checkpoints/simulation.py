@@ -54,8 +54,10 @@ class LayeredSimulation(Layered):
     ) -> None:
         self.checkpoint = checkpoint
         self._dtype = getattr(torch, dtype)
-        super().__init__(_empty(checkpoint, self._dtype), checkpoint.model.layers, device, len(adapters))
-        self._adapters = [AdapterPart.read(folder).split(self.layer_in) for folder in adapters]
+        empty = _empty(checkpoint, self._dtype)
+        whole = [AdapterPart.read(folder, empty) for folder in adapters]
+        super().__init__(empty, checkpoint.model.layers, device, len(adapters))
+        self._adapters = [adapter.split(self.layer_in) for adapter in whole]
         self._complete(self.model, None)
         self.model.to(device)
 
@@ -75,7 +77,7 @@ def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu"
 
 
 def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Sequence[Path]) -> Any:
-    return _attach(model, checkpoint, [AdapterPart.read(folder) for folder in folders])
+    return _attach(model, checkpoint, [AdapterPart.read(folder, model) for folder in folders])
 
 
 def _empty(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

@@ -1,11 +1,13 @@
 """Adapters on the original model or on a part of it, through PEFT."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 
@@ -14,6 +16,7 @@ from pipeline.models.adapter_files import adapter_listing, adapter_settings, ada
 from pipeline.models.adapter_fit import OTHER_MODEL
 from pipeline.sources.repository import local_files
 
+_TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 _OF_THE_ENDS = {"trainable_token_indices": None, "ensure_weight_tying": False}
 
 
@@ -23,13 +26,26 @@ class AdapterPart:
 
     folder: Path
     settings: dict[str, Any]
+    targets: dict[str, Any]  # these replace the settings of their names
     tensors: dict[str, torch.Tensor]
     rows: int | None  # of the vocabulary that it was trained with, if it shows that
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, whole: Any) -> Self:
+        """`whole` is the model with all its blocks, which need no weights.
+
+        PEFT takes a target that names no module for an expert of transformers 4. In a part, it would be wrong in that.
+        """
+        from peft import PeftConfig
+        from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
         local_files(folder, "adapter_model")
-        return cls(folder, adapter_settings(folder), adapter_tensors(folder), table_rows(adapter_listing(folder)))
+        settings = adapter_settings(folder)
+        with _fitting(folder):
+            config = PeftConfig.from_peft_type(**deepcopy(settings))
+            convert_peft_config_for_transformers(config, model=whole, conversions=None)
+        targets = {key: getattr(config, key) for key in _TARGETING}
+        return cls(folder, settings, targets, adapter_tensors(folder), table_rows(adapter_listing(folder)))
 
     def split(self, place: Callable[[str], int | None]) -> Callable[[int | None], Self]:
         """`place` tells the block of a tensor, and None for the ends. The result gives the part for each."""
@@ -42,11 +58,11 @@ class AdapterPart:
 
 
 def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
-    return attach_parts(model, [AdapterPart.read(folder) for folder in folders])
+    return attach_parts(model, [AdapterPart.read(folder, model) for folder in folders])
 
 
 def merge_adapters(model: Any, folders: Sequence[Path]) -> Any:
-    return merge_parts(model, [AdapterPart.read(folder) for folder in folders])
+    return merge_parts(model, [AdapterPart.read(folder, model) for folder in folders])
 
 
 def attach_parts(model: Any, adapters: Sequence[AdapterPart]) -> Any:
@@ -96,17 +112,15 @@ def _attach(model: Any, name: str, adapter: AdapterPart) -> Any:
     folder = adapter.folder
     tensors = adapter.tensors
     added = _resize(model, adapter.rows)
-    try:
+    with _fitting(folder):
         with torch.random.fork_rng():
             torch.manual_seed(0)  # PiSSA's fast split of the base weights is random
-            model = _inject(model, name, adapter.settings)
+            model = _inject(model, name, adapter)
         wanted = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
         # One that was trained under transformers 4 has a pair for each expert, which PEFT fuses.
         fused = convert_peft_adapter_state_dict_for_transformers(model, model.peft_config[name], dict(tensors), name)
         missing = sorted(set(wanted) - set(fused))
         unused = [] if missing else set_peft_model_state_dict(model, dict(tensors), adapter_name=name).unexpected_keys
-    except (ValueError, RuntimeError, TypeError) as error:
-        raise InputError(f"Adapter {folder} does not fit the model: {str(error)[:300]}", OTHER_MODEL) from error
     # A head that is tied to trained rows of the embedding saves them again.
     unused = [key for key in unused if not (model.config.tie_word_embeddings and ".token_adapter." in key)]
     if missing or unused:
@@ -120,23 +134,32 @@ def _attach(model: Any, name: str, adapter: AdapterPart) -> Any:
     return model
 
 
-def _inject(model: Any, name: str, settings: dict[str, Any]) -> Any:
+@contextmanager
+def _fitting(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise InputError(f"Adapter {folder} does not fit the model: {str(error)[:300]}", OTHER_MODEL) from error
+
+
+def _inject(model: Any, name: str, adapter: AdapterPart) -> Any:
     """A part may have none of the adapter's targets, and yet modules that were trained whole."""
     from peft import NoMatchingPeftModuleError, PeftConfig, PeftModel, get_peft_model
     from peft.utils.constants import DUMMY_TARGET_MODULES
 
     def inject(**changes: Any) -> Any:
-        config = PeftConfig.from_peft_type(**deepcopy(settings))
-        vars(config).update(inference_mode=True, task_type="CAUSAL_LM", **changes)
+        config = PeftConfig.from_peft_type(**deepcopy(adapter.settings))
+        vars(config).update(deepcopy(adapter.targets) | changes, inference_mode=True, task_type="CAUSAL_LM")
         if not isinstance(model, PeftModel):
             return get_peft_model(model, config, adapter_name=name)
         model.add_adapter(name, config)
         return model
 
-    try:
-        return inject()
-    except NoMatchingPeftModuleError:
-        return inject(target_modules=DUMMY_TARGET_MODULES, target_parameters=None)
+    with patch("peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"):  # `read` has done it
+        try:
+            return inject()
+        except NoMatchingPeftModuleError:
+            return inject(target_modules=DUMMY_TARGET_MODULES, target_parameters=None)
 
 
 def _tie_if_equal(model: Any, *, tied: bool) -> None:

@@ -51,13 +51,13 @@ class LayeredOriginal(Layered):
             dtype_plan=empty._get_dtype_plan(compute),
             weight_mapping=get_model_conversion_mapping(empty),
         )
+        adapters = [[AdapterPart.read(one, empty) for one in folders] for folders in (merged, attached)]
         super().__init__(empty, describe(config).layers, device, len(attached))
         self._names: dict[int | None, dict[Path, list[str]]] = defaultdict(lambda: defaultdict(list))
         for path, names in tensor_names(folder).items():
             for name in names:
                 self._names[self._place(unwrapped(name))][path].append(name)
-        self._merged = [AdapterPart.read(one).split(self._place) for one in merged]
-        self._attached = [AdapterPart.read(one).split(self._place) for one in attached]
+        self._merged, self._attached = ([one.split(self._place) for one in group] for group in adapters)
         self.unused: dict[int | None, list[str]] = {}  # for each part that was loaded: tensors that no module has
         self._load_weights(self.model, _ENDS)
         self._adapt(loading.settled(self.model.to(device)), _ENDS)

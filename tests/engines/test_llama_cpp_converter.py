@@ -16,19 +16,28 @@ from tests.support.targets import TARGETS
 gguf = pytest.importorskip("gguf", reason="needs EXTRAS=llama-cpp")
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE does not name llama.cpp's source")
-# It knows tokenizers by their hashes, and so none of the tiny ones.
+# It knows tokenizers by their hashes, and so none of the tiny ones. Qwen3.5's projections are kept apart, as ours are.
 _WITHOUT_VOCABULARY = """
 import sys
 import convert_hf_to_gguf as converter
+from conversion.llama import LlamaModel
+LlamaModel.set_vocab = lambda self: None  # Ministral 3's class hands its work to one of these
 choose = converter.get_model_class
 converter.get_model_class = lambda *a, **k: type("Model", (found := choose(*a, **k),), {
-    "model_arch": found.model_arch, "set_vocab": lambda self: None
+    "model_arch": found.model_arch, "set_vocab": lambda self: None, "_SHARED_INPUT_MERGES": ()
 })
 converter.main()
 """
 # We write these otherwise, to the same effect: see `folding.py` and `metadata.py`.
 _SCALED = ("attn_q.", "attn_q_b.", "attn_q_norm.")
 _OTHER_FORM = ("rope_freqs", "rope_factors", "attn_kv_b", "attn_k_b", "attn_v_b")
+_UNROTATED = {"smollm3": ("blk.3.attn_q.weight", "blk.3.attn_k.weight")}  # without RoPE, the order of rows is free
+# The converter requires fields that transformers has defaults for.
+_AS_PUBLISHED = {
+    "ministral3": {
+        "rope_parameters": tiny.CONFIGS["ministral3"]["rope_parameters"] | {"mscale": 1, "mscale_all_dim": 1}
+    }
+}
 _OTHER_KEYS = ("context_length", "rope.dimension_sections")
 _OTHER_KEYS_OF = {
     "deepseek_v3": ("attention.head_count_kv", "attention.key_length", "attention.value_length", "feed_forward_length"),
@@ -48,7 +57,7 @@ def tensors(file):
 
 @pytest.mark.parametrize("family", [family for family in tiny.CONFIGS if family != "gpt2"])
 def test_tensors_and_sizes_equal_the_converters(zoo, family, tmp_path):
-    model = zoo.model(family)
+    model = zoo.model(family, **_AS_PUBLISHED.get(family, {}))
     command = [
         sys.executable,
         "-c",
@@ -58,6 +67,7 @@ def test_tensors_and_sizes_equal_the_converters(zoo, family, tmp_path):
         "f32",
         "--outfile",
         tmp_path / "model.gguf",
+        *(["--no-mtp"] if family.startswith("qwen3_5") else []),
     ]
     done = subprocess.run(command, cwd=SOURCE, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-600:]
@@ -69,6 +79,10 @@ def test_tensors_and_sizes_equal_the_converters(zoo, family, tmp_path):
     written, expected = tensors(ours), tensors(theirs)
     assert written.keys() == expected.keys()
     for name, values in expected.items():
+        if "token_embd" in name:  # for Gemma, the converter drops the rows that the tokenizer has no token for
+            written[name] = written[name][: len(values)]
+        if name in _UNROTATED.get(family, ()):
+            written[name], values = (rows[np.argsort(rows[:, 0])] for rows in (written[name], values))
         gains = np.float32(1)
         if any(part in name for part in _SCALED):
             gains = written[name] / values if values.ndim == 1 else (written[name] / values)[:, :1]

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from modelopt.torch.export import export_hf_checkpoint
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from pipeline.checkpoints.reader import Checkpoint
@@ -117,6 +118,15 @@ def test_each_batch_has_its_own_adapter_and_some_blocks_have_none(zoo, tmp_path)
     checkpoint = Checkpoint(zoo.checkpoint(folder, recipe_for("int4_awq", head="int8")))
     whole = OriginalRunner(attach_simulated_adapters(simulate(checkpoint), checkpoint, adapters), ())
     assert_same_states(LayeredSimulation(checkpoint, adapters=adapters), whole, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3", "mixtral"])
+@pytest.mark.parametrize("options", [{}, {"target_modules": "all-linear"}], ids=["by full name", "all-linear"])
+def test_an_adapter_on_a_mixture_targets_in_each_block_what_it_does_in_the_whole(zoo, family, options, tmp_path):
+    folder = zoo.model(family)
+    adapter = zoo.adapter(folder, **options)
+    whole = PeftModel.from_pretrained(load_model(folder, "float32"), adapter, adapter_name="0")
+    assert_same_states(LayeredOriginal(folder, "float32", attached=[adapter]), OriginalRunner(whole, ()), tmp_path)
 
 
 def test_a_passage_loads_each_block_once_and_holds_no_other(zoo, tmp_path, loads):
