@@ -9,6 +9,7 @@ from pipeline.specs import Thresholds
 from pipeline.tasks.pairing import Pairs
 
 _NO_REFERENCE = "the reference is switched off"
+_FROM_THE_SIMULATION = ("engine.kl", ".stretches", "far.engine", "goldens.logits")
 
 
 def judge(
@@ -42,7 +43,7 @@ def judge(
 
 
 def _hints(failed: Sequence[Check], limits: Thresholds) -> Iterator[str]:
-    if limits.could_be_strict and any(check.name.endswith("engine.kl") for check in failed):
+    if limits.could_be_strict and any(check.name.endswith(_FROM_THE_SIMULATION) for check in failed):
         yield "The engine holds some numbers in 16 bits, which a few models cannot bear. Try engine.dtype=float32."
 
 

@@ -70,8 +70,7 @@ def run_job(job: Job, project: bytes) -> StepResult:
         ok = _dvc(["repro", *pull, *job.stages], copy, environment, log)
         files = {name: path.read_bytes() for name, path in _wanted(copy, job.wanted).items()} if ok else {}
         if ok and site.remote:
-            if site.push_weights:
-                _allow_every_push(copy / "dvc.yaml")
+            _allow_pushes(copy / "dvc.yaml", weights=site.push_weights)
             targets = ["--with-deps", *job.stages] if job.stages else []
             ok = _dvc(["push", "--run-cache", *targets], copy, environment, log)
         return StepResult(ok, log.read_text("utf-8", "replace") + ("" if ok else _library_logs(copy)), files)
@@ -135,13 +134,20 @@ def _wanted(copy: Path, names: tuple[str, ...]) -> dict[str, Path]:
     return inside | {name: copy / name for name in names if (copy / name).is_file()}
 
 
-def _allow_every_push(path: Path) -> None:
+def _allow_pushes(path: Path, *, weights: bool) -> None:
+    """DVC pushes no metric that is meant for Git, and without those another node would run their stage again."""
     pipeline = yaml.safe_load(path.read_bytes())
     for stage in pipeline["stages"].values():
-        for output in stage.get("outs", ()):
-            for options in output.values() if isinstance(output, dict) else ():
-                options.pop("push", None)
+        for options in _options(stage, "metrics", "plots"):
+            options.pop("cache", None)
+        for options in _options(stage, "outs") if weights else ():
+            options.pop("push", None)
     path.write_text(yaml.safe_dump(pipeline, sort_keys=False))
+
+
+def _options(stage: dict[str, Any], *kinds: str) -> list[dict[str, Any]]:
+    outputs = (output for kind in kinds for output in stage.get(kind, ()) if isinstance(output, dict))
+    return [options for output in outputs for options in output.values()]
 
 
 def _library_logs(copy: Path) -> str:

@@ -170,6 +170,9 @@ def test_two_nodes_share_through_a_remote_and_outlive_the_loss_of_one(project, c
     project.dvc("exp", "apply", sizes[3])
     assert project.json("artifacts/engine/manifest.json")["limits"]["max_batch_size"] == 3
     assert project.repro().ran == set()
+    # A node that did not evaluate needs the metrics too, or else it evaluates again.
+    for output in yaml.safe_load(project.read("dvc.lock"))["stages"]["evaluate"]["outs"]:
+        assert (tmp_path / "remote/files/md5" / output["md5"][:2] / output["md5"][2:]).exists(), output["path"]
 
 
 def test_gpus_are_reserved_whole_and_a_cpu_benchmark_has_its_node(cluster, tmp_path):

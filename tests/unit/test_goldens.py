@@ -17,7 +17,7 @@ from pipeline.evaluation.verdict import judge
 from pipeline.files import folder_files
 from pipeline.goldens.arrays import Case, first_difference, make_goldens
 from pipeline.models.layered_original import LayeredOriginal
-from pipeline.results import Distance, Quality, Speed
+from pipeline.results import Distance, Finding, Quality, Speed
 from pipeline.runtime.original import LayeredRunner
 from pipeline.runtime.runner import Prompt
 from pipeline.settings import GoldenSettings
@@ -155,3 +155,12 @@ def test_a_ratio_that_would_mislead_is_withheld_and_fails_a_limit_on_speed():
     unsure = replace(SPEED, speedup=None, speedup_note=ratio.note)
     verdict = judge(Quality(), unsure, replace(STRICT, min_speedup=1.0))
     assert not verdict.passed and ratio.note in verdict.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "hinted"), [("engine.stretches", True), ("far.stretches", True), ("far.total", False)]
+)
+def test_an_engine_that_strays_in_16_bits_is_told_of_float32_even_if_its_mean_is_within_the_limit(name, hinted):
+    quality = Quality(findings=(Finding(name=name, measure="short_kl", value=0.3, detail=""),))
+    verdict = judge(quality, SPEED, replace(STRICT, could_be_strict=True))
+    assert not verdict.passed and any("engine.dtype=float32" in line for line in verdict.warnings) == hinted
