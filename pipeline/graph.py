@@ -30,7 +30,6 @@ class Stage:
     spec: str | None = None  # its class in `pipeline.specs`. A stage that has none is never cached.
     reads: tuple[Path, ...]  # besides its spec
     outputs: tuple[Output, ...] = ()
-    holds_engine: bool = False  # in memory
     warm: bool = False  # it imports torch, and starts from a process that has done so
 
     @property
@@ -86,10 +85,9 @@ _TABLE = (
         spec="BuildSpec",
         reads=(paths.CHECKPOINT, paths.ADAPTERS),
         outputs=(Output(paths.ENGINE),),
-        holds_engine=True,
         warm=True,
     ),
-    Stage(name="golden", spec="GoldenSpec", reads=(paths.ENGINE,), outputs=(Output(paths.GOLDEN),), holds_engine=True),
+    Stage(name="golden", spec="GoldenSpec", reads=(paths.ENGINE,), outputs=(Output(paths.GOLDEN),)),
     Stage(
         name="evaluate",
         spec="EvaluateSpec",
@@ -112,7 +110,6 @@ _TABLE = (
         spec="TasksSpec",
         reads=(paths.ENGINE, paths.TASK_REFERENCE),
         outputs=(Output(paths.TASKS), Output(paths.TASK_SCORES, "metrics", _IN_GIT)),
-        holds_engine=True,
     ),
     # It measures the memory of its process, so it starts cold.
     Stage(
@@ -120,7 +117,6 @@ _TABLE = (
         spec="BenchmarkSpec",
         reads=(paths.ENGINE, paths.MODEL),
         outputs=(Output(paths.SPEED, "metrics", _IN_GIT),),
-        holds_engine=True,
     ),
     Stage(
         name="report",

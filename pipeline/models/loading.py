@@ -46,8 +46,7 @@ def built_in_config(config: dict[str, Any]) -> Any:
 def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_code: bool = False) -> Any:
     """Load in evaluation mode, with the model's own generation defaults removed. `auto` keeps each tensor's type.
 
-    A class that transformers has always wins over remote code, which tends to be broken on later versions. The
-    model's `unused_tensors` are those of the folder that belong to none of its modules.
+    A class that transformers has always wins over remote code, which tends to be broken on later versions.
     """
     stored = list_tensors(folder)
     config = as_stored(local_config(folder), stored)
@@ -77,7 +76,7 @@ def load_model(folder: Path, dtype: str, device: str = "cpu", *, trust_remote_co
         if "mismatch" not in str(error):
             raise
         raise other_shapes(folder) from error
-    model.unused_tensors = unused_tensors(folder, model, report["missing_keys"], report["unexpected_keys"])
+    unused_tensors(folder, model, report["missing_keys"], report["unexpected_keys"])
     if dtype == "auto" and not published_format(config):
         restore_types(model, read_tensors(folder))
     return settled(model)
