@@ -19,6 +19,7 @@ from safetensors import safe_open
 
 from pipeline.engines.llama_cpp.ollama import find_joints
 from pipeline.engines.opening import open_engine
+from pipeline.engines.openvino.core import core
 from pipeline.engines.registry import engine
 from pipeline.errors import UnsupportedError
 from pipeline.evaluation.quality import measure_quality
@@ -75,7 +76,7 @@ def test_genai_gives_our_text_on_both_backends(zoo, tmp_path, family):
 
 def test_the_ir_holds_its_precision_and_the_example_runs(zoo, tmp_path, licensed):
     folder, (command,), _ = exported(zoo.build("openvino", licensed, dtype="auto")[0], tmp_path)
-    compiled = ov.Core().compile_model(ov.Core().read_model(folder / "openvino_model.xml"), "CPU")
+    compiled = core().compile_model(core().read_model(folder / "openvino_model.xml"), "CPU")
     assert compiled.get_property("KV_CACHE_PRECISION") == ov.Type.f16
     assert compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") == 0
     assert read_json(folder / "generation_config.json").items() >= MAKERS.items()

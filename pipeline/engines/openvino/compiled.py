@@ -8,6 +8,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.engines.jobs import OpenJob, load_adapters
+from pipeline.engines.openvino.core import core
 from pipeline.engines.openvino.engine import MODEL_FILE, Options
 from pipeline.errors import UnsupportedError
 from pipeline.models.lora import Adapter
@@ -22,8 +23,7 @@ class CompiledStepper(Stepper):
     def __init__(self, job: OpenJob[Options]) -> None:
         self._decoder = job.manifest.model.described()
         self.eviction_obstacle = self._decoder.eviction_obstacle
-        core = ov.Core()
-        model = core.read_model(job.folder / MODEL_FILE)
+        model = core().read_model(job.folder / MODEL_FILE)
         self._rewrite(model)
         slots = [port.any_name for port in model.inputs if port.any_name.startswith("lora.")]
         adapters = load_adapters(job.folder, self._decoder, job.adapters)
@@ -32,7 +32,7 @@ class CompiledStepper(Stepper):
         properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
         if threads := job.options.thread_limit():
             properties["INFERENCE_NUM_THREADS"] = threads
-        self.compiled = core.compile_model(model, "CPU", properties)
+        self.compiled = core().compile_model(model, "CPU", properties)
         self.threads = int(self.compiled.get_property("INFERENCE_NUM_THREADS"))
         self._new_request()
 

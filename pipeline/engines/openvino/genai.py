@@ -6,6 +6,7 @@ import openvino as ov
 from openvino_tokenizers import convert_tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from pipeline.engines.openvino.core import core
 from pipeline.engines.openvino.engine import GENAI_EXAMPLE, unpaged_features
 from pipeline.files import write_json, write_text
 from pipeline.manifest import Manifest
@@ -39,7 +40,7 @@ def write_genai_files(folder: Path, manifest: Manifest) -> list[str]:
         return [f"OpenVINO cannot convert this tokenizer: {error} {remedy}"]
     ov.save_model(encoder, folder / "openvino_tokenizer.xml")
     ov.save_model(decoder, folder / "openvino_detokenizer.xml")
-    encode = ov.Core().compile_model(encoder, "CPU")
+    encode = core().compile_model(encoder, "CPU")
     ours = Tokenizer.read(folder)
     differing = [name for name, text in SAMPLES.items() if encode([text])["input_ids"][0].tolist() != ours.encode(text)]
     return [f"OpenVINO's tokenizer differs from the model's on: {'; '.join(differing)}. {remedy}"] if differing else []
