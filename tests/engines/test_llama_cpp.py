@@ -1,15 +1,20 @@
 """What the contract suite leaves out: the GGUF file itself, its folds, the growing cache, and other programs."""
 
+import ctypes
+import mmap
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.building import build_engine
+from pipeline.engines.llama_cpp import huge_pages
 from pipeline.engines.llama_cpp.engine import ENGINE
 from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, ConfigError, InputError, UnsupportedError
@@ -224,3 +229,24 @@ def test_the_limit_bears_the_worst_stretch_that_a_sound_k_type_has_measured(zoo)
     target = target_for(zoo.model(), engine_options("llama_cpp", gguf_type="Q3_K_S"), recipe_for())
     stretch = Finding(name="far.stretches", measure="short_kl", value=0.092, detail="GPT-2", blame="engine")
     assert finding_limit(stretch, resolve_thresholds(target)) > 1.5 * stretch.value
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_huge_pages_are_asked_for_new_memory_alone():
+    def advised(memory):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        flags = re.search(rf"^{address:x}-.*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+        return "hg" in flags[1].split()
+
+    def allocated():
+        """A flag of its own keeps Linux from joining it to a neighbour."""
+        memory = mmap.mmap(-1, 1 << 25, flags=mmap.MAP_PRIVATE)
+        memory.madvise(next(flags))
+        return memory
+
+    flags = iter([mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP])
+    earlier = allocated()
+    advise = huge_pages.adviser()
+    weights = allocated()
+    advise()
+    assert advised(weights) and not advised(earlier)

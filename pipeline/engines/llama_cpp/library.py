@@ -12,6 +12,7 @@ import llama_cpp
 import psutil
 
 from pipeline import machine
+from pipeline.engines.llama_cpp import huge_pages
 from pipeline.errors import ArtifactError
 
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
@@ -86,6 +87,9 @@ class Model:
         params.vocab_only = vocab_only
         # llama.cpp lays many types out anew for the processor, and a mapped file would stay resident beside that copy.
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        advise = cache(huge_pages.adviser())
+        # Its first report comes when it has allocated the weights, and has not yet touched them.
+        params.progress_callback = llama_cpp.llama_progress_callback(lambda *_: advise() or True)
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise failure(f"load {path}")
