@@ -69,15 +69,11 @@ class LayeredSimulation(Layered):
         _attach(model, self.checkpoint, [parts(layer) for parts in self._adapters])
 
 
-def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu") -> Any:
+def simulate(checkpoint: Checkpoint, dtype: str = "float32", device: str = "cpu", adapters: Sequence[Path] = ()) -> Any:
     """A transformers model whose linear layers, and FP8 cache if any, round as the checkpoint says."""
     model = _empty(checkpoint, getattr(torch, dtype))
     _fill(model, checkpoint, checkpoint.model, getattr(torch, dtype), device)
-    return model.to(device).eval()
-
-
-def attach_simulated_adapters(model: Any, checkpoint: Checkpoint, folders: Sequence[Path]) -> Any:
-    return _attach(model, checkpoint, [AdapterPart.read(folder, model) for folder in folders])
+    return _attach(model.to(device), checkpoint, [AdapterPart.read(folder, model) for folder in adapters])
 
 
 def _empty(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

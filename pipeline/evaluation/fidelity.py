@@ -16,8 +16,8 @@ from pipeline.results import Distance, Loss, TotalDistance
 from pipeline.runtime.runner import Prompt, Runner, decoded_tail
 
 PAIRS = {"total": ("original", "engine"), "quantization": ("original", "simulated"), "engine": ("simulated", "engine")}
-_CHUNK = 128  # positions whose logits are held at once
-_COMPARED = 16  # of those, at a time; comparing takes several copies
+_LOGITS_AT_ONCE = 1 << 24  # of each recorded model
+_COMPARED = 16  # positions at a time; comparing takes several copies
 _LARGEST_NLL = 80  # keeps the perplexity of a broken engine finite
 _BLOCK = 32  # neighbouring tokens are correlated, so the interval is over the means of blocks of them
 
@@ -106,7 +106,7 @@ def score_text(
     first = 0
     for logits in runner.score_slices(prompt, decoded=decoded_tail(len(prompt.ids)) if decoded is None else decoded):
         # The last position has no next token.
-        for engine in torch.from_numpy(logits[: len(targets) - first]).split(_CHUNK):
+        for engine in torch.from_numpy(logits[: len(targets) - first]).split(_LOGITS_AT_ONCE // runner.vocab_size):
             if not len(engine):
                 continue
             chunk = slice(first, first + len(engine))

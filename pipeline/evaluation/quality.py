@@ -26,7 +26,7 @@ from pipeline.evaluation.fidelity import Recorded, kl_quantiles, score
 from pipeline.evaluation.findings import Result, faults
 from pipeline.evaluation.merging import check_merges
 from pipeline.evaluation.other_ways import Answers, check_other_way
-from pipeline.evaluation.recording import Head, final_states
+from pipeline.evaluation.recording import Head, final_states, padded, unpadded
 from pipeline.evaluation.reference import WINDOWS, compare_goldens, record_windows
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.goldens.arrays import Batch
@@ -193,16 +193,17 @@ class _Comparison:
 
     def _record_simulation(self, checkpoint: Checkpoint) -> None:
         given = self.given
+        model = LayeredSimulation(checkpoint, given.dtype, given.device)
         with working("Estimating each layer's share of the loss"):
-            plain = LayeredSimulation(checkpoint, given.dtype, given.device)
-            self.measured.layer_plot = layer_losses(plain, self.windows[0].tolist())
-        del plain
-        release_memory()
-        model = LayeredSimulation(checkpoint, given.dtype, given.device, given.adapters)
-        texts = [Rows(np.array([text.ids]), text.adapter) for text in self.texts]
+            self.measured.layer_plot = layer_losses(model, self.windows[0].tolist())
+        if given.adapters:
+            del model
+            release_memory()
+            model = LayeredSimulation(checkpoint, given.dtype, given.device, given.adapters)
+        texts = padded(self.texts)
         states = record_windows(model, self.windows, given.scratch, "Simulation", [*texts, *self._far_rows()])
         with (given.scratch / "texts").open("wb") as file:
-            file.writelines(one.tobytes() for one in islice(states, len(texts)))
+            file.writelines(one.tobytes() for one in unpadded(self.texts, islice(states, len(texts))))
         self._keep_far(states, "simulated")
 
     def _record_original(self) -> None:

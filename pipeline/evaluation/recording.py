@@ -5,6 +5,7 @@ Logits would grow as tokens times vocabulary. They are recomputed from these, a 
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, zip_longest
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,14 +14,15 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from pipeline.batch_sizes import RECORDING_TOKENS
 from pipeline.console import track
 from pipeline.errors import UnsupportedError
 from pipeline.models.layered import Layered
 from pipeline.models.passage import Passage, Rows
-from pipeline.runtime.runner import require_finite
+from pipeline.models.products import FastProducts, linear
+from pipeline.runtime.runner import Prompt, require_finite
 
 HEAD_FILE = "head.safetensors"
-BATCH_TOKENS = 1024
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
@@ -52,6 +54,7 @@ class Head:
         save_file(tensors | ({} if layer.bias is None else {"bias": layer.bias.cpu()}), folder / HEAD_FILE)
         return cls(folder, model.device)
 
+    @torch.no_grad()
     def logits(self, hidden: np.ndarray) -> torch.Tensor:
         """float32 [tokens, vocab], on the head's device."""
         x = torch.tensor(hidden, dtype=torch.float32, device=self.device)
@@ -59,7 +62,7 @@ class Head:
         step = _WEIGHTS_AT_ONCE[self.device] // self.hidden
         for rows in (slice(start, start + step) for start in range(0, self._vocab, step)):
             with safe_open(self._path, "pt") as file:
-                logits[:, rows] = x @ file.get_tensor("weight")[rows].to(self.device).float().T
+                logits[:, rows] = linear(x, file.get_tensor("weight")[rows].to(self.device).float())
         if self._bias is not None:
             logits += self._bias
         if self._gain != 1:
@@ -90,11 +93,32 @@ def final_states(
             return require_finite(passage.finish(number, decoder)[0].float().cpu().numpy())
 
         for index in track(range(model.layers), label, "layers"):
-            passage.advance(model.visit(index))
+            part = model.visit(index)
+            with FastProducts():
+                passage.advance(part)
+            del part  # before the next is loaded
             passage.forget(index)
         if head:
             _require_alike(head.logits(states(len(batches))[0]), passage.finish(len(batches), model.model))
         yield from map(states, range(len(batches)))
+
+
+def padded(texts: Sequence[Prompt]) -> list[Rows]:
+    """Texts of any lengths as batches, in their order. Padding follows a text, so none of its own tokens sees that."""
+    batches = []
+    for adapter, alike in groupby(texts, lambda text: text.adapter):
+        rows = [text.ids for text in alike]
+        step = max(1, RECORDING_TOKENS // max(map(len, rows)))
+        for start in range(0, len(rows), step):
+            columns = list(zip_longest(*rows[start : start + step], fillvalue=0))
+            batches.append(Rows(np.array(columns).T, adapter))
+    return batches
+
+
+def unpadded(texts: Sequence[Prompt], states: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each text's [tokens, hidden], from the states of `padded(texts)`."""
+    for text, row in zip(texts, chain.from_iterable(states), strict=True):
+        yield row[: len(text.ids)]
 
 
 def _require_alike(logits: torch.Tensor, output: Any) -> None:

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.batch_sizes import RECORDING_TOKENS
 from pipeline.console import log, working
-from pipeline.evaluation.recording import BATCH_TOKENS, Head, final_states, write_states
+from pipeline.evaluation.recording import Head, final_states, padded, unpadded, write_states
 from pipeline.goldens.arrays import Batch, first_difference, make_goldens, read_batches, variant
 from pipeline.models.layered import Layered
 from pipeline.models.passage import Rows
@@ -50,7 +51,7 @@ def record_windows(
 ) -> Iterator[np.ndarray]:
     """Write the head, and the states under each adapter. Then yields those of `further`, which shared the pass."""
     head = Head.write(model, folder)
-    batches = {uid: Rows.split(windows, BATCH_TOKENS, uid) for uid in range(BASE, model.adapters)}
+    batches = {uid: Rows.split(windows, RECORDING_TOKENS, uid) for uid in range(BASE, model.adapters)}
     states = final_states(model, [*chain(*batches.values()), *further], folder.parent, label, head)
     for uid, own in batches.items():
         write_states(islice(states, len(own)), (*windows.shape, head.hidden), states_file(folder, uid))
@@ -73,15 +74,15 @@ def _record_steps(model: Layered, batches: list[Batch], folder: Path) -> None:
         return [[(batch.adapter, len(ids), (*ids, *answer[:-1])) for answer in beams] for ids, beams in rows]
 
     distinct = list(dict.fromkeys(text for batch in batches for beams in texts(batch) for text in beams))
-    rows = [Rows(np.array([ids]), adapter) for adapter, _, ids in distinct]
-    passed = final_states(model, rows, folder.parent, "Reading the answers")
-    steps = {text: states[0, text[1] - 1 :].copy() for text, states in zip(distinct, passed, strict=True)}
+    prompts = [Prompt(ids, adapter) for adapter, _, ids in distinct]
+    passed = unpadded(prompts, final_states(model, padded(prompts), folder.parent, "Reading the answers"))
+    steps = {text: states[text[1] - 1 :].copy() for text, states in zip(distinct, passed, strict=True)}
     for batch in batches:
         found = [[steps[text] for text in beams] for beams in texts(batch)]
         longest = max(len(one) for beams in found for one in beams)
-        padded = [[np.pad(one, ((0, longest - len(one)), (0, 0))) for one in beams] for beams in found]
+        filled = [[np.pad(one, ((0, longest - len(one)), (0, 0))) for one in beams] for beams in found]
         _steps_file(folder, batch).parent.mkdir(parents=True, exist_ok=True)
-        np.save(_steps_file(folder, batch), np.array(padded))
+        np.save(_steps_file(folder, batch), np.array(filled))
 
 
 def compare_goldens(reference: Path, batches: list[Batch], head: Head) -> GoldenAgreement:

@@ -44,7 +44,8 @@ def shortfall(scores: np.ndarray, answer: Sequence[int], sampling: Sampling) -> 
     if sampling.greedy:
         lowest = scores.max(1)
     else:
-        ranked = -np.sort(-scores)[:, : sampling.top_k or None]
+        count = min(sampling.top_k or scores.shape[1], scores.shape[1])
+        ranked = -np.sort(np.partition(-scores, count - 1)[:, :count])
         last = np.full(len(ranked), ranked.shape[1] - 1)
         if 0 < sampling.top_p < 1:
             shares = np.exp(log_probs(ranked / sampling.temperature)).cumsum(1)

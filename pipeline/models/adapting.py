@@ -61,10 +61,6 @@ def attach_adapters(model: Any, folders: Sequence[Path]) -> Any:
     return attach_parts(model, [AdapterPart.read(folder, model) for folder in folders])
 
 
-def merge_adapters(model: Any, folders: Sequence[Path]) -> Any:
-    return merge_parts(model, [AdapterPart.read(folder, model) for folder in folders])
-
-
 def attach_parts(model: Any, adapters: Sequence[AdapterPart]) -> Any:
     """Wrap `model` with unmerged PEFT adapters named "0", "1" and so on. Fails unless every tensor is applied.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline import machine
+from pipeline.batch_sizes import ANSWERED_PROMPTS, CALIBRATION_TOKENS, RECORDING_TOKENS
 from pipeline.engines.base import Target
 from pipeline.engines.registry import engine
 from pipeline.formats import FLOAT
@@ -93,7 +94,7 @@ class Needs:
         number = 4 if recipe.rounds and device == "cpu" else self._stored
         calib = self._config.quantize.calib
         tokens = calib.size * calib.length if recipe.calibrated else 0
-        batch = min(tokens, max(4096 if device == "cpu" else 16384, calib.length))
+        batch = min(tokens, max(CALIBRATION_TOKENS[device], calib.length))
         copies = 4.2 if recipe.method.clip else 2.4 if recipe.rounds else 1
         work = self._block * number * copies + 1.5 * self._activations(batch, calib.length, number)
         need = self._in_torch(device, number, work, library=_MODELOPT * recipe.rounds)
@@ -111,16 +112,16 @@ class Needs:
             return Need(memory=_TORCH)
         settings = self._config.evaluate
         states = 4 * self._model.hidden * settings.size * settings.length * self._passes
-        need = self._original(max(1024, settings.length), settings.length)
+        need = self._original(max(RECORDING_TOKENS, settings.length), settings.length)
         return replace(need, disk=self._head * self._stored + states, scratch=2 * states)
 
     def reference(self) -> Need:
         golden = self._config.golden
         beams = max(beams for _, beams in golden.cases)
-        return self._answering(4 * beams, _PROMPT + golden.max_new_tokens)
+        return self._answering(ANSWERED_PROMPTS * beams, _PROMPT + golden.max_new_tokens)
 
     def task_reference(self) -> Need:
-        return self._answering(4, self._task_tokens) if self._config.tasks.sources else Need()
+        return self._answering(ANSWERED_PROMPTS, self._task_tokens) if self._config.tasks.sources else Need()
 
     def build(self) -> Need:
         writing = _TORCH + 2 * self._head + self._block * 2
@@ -140,7 +141,7 @@ class Needs:
         running = self._running(1, tokens, beside=_TORCH + 4 * _LOGITS_AT_ONCE * self._model.vocab)
         if not self._config.reference.enabled:
             return running
-        simulating = self._original(max(1024, tokens), tokens, checked=self._head * 4)
+        simulating = self._original(max(RECORDING_TOKENS, tokens), tokens, checked=self._head * 4)
         states = 4 * self._model.hidden * (settings.size * settings.length + far) * self._passes
         memory = max(running.memory, simulating.memory)
         least = max(running.memory - running.elastic, simulating.memory - simulating.elastic)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
+from pipeline.batch_sizes import CALIBRATION_TOKENS
 from pipeline.console import log, track
 from pipeline.errors import ArtifactError
 from pipeline.memory import release_memory
@@ -22,15 +23,13 @@ from pipeline.models.separate_experts import separate_experts
 from pipeline.quantization.job import CalibrateJob
 from pipeline.quantization.progress import Finished, Progress
 
-# AWQ rounds every weight eleven times for each batch, so few large batches are much faster than many small ones.
-BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 _LARGE_BLOCK = 5e7  # bytes; for less, a full collection of garbage is not worth its time
 _LEAST_TOKENS = 32  # on which each expert is calibrated, in each batch
 
 
 def quantize_blocks(job: CalibrateJob, model: LayeredOriginal, description: Model, progress: Progress) -> None:
     """Those that `progress` lacks. A format that needs no calibration never runs the model."""
-    windows = Rows.split(np.array(job.windows), BATCH_TOKENS[job.device]) if job.recipe.calibrated else []
+    windows = Rows.split(np.array(job.windows), CALIBRATION_TOKENS[job.device]) if job.recipe.calibrated else []
     passage = Passage(model, windows, progress.states)
     excluded: Collection[str] = ()
     if job.recipe.rounds:

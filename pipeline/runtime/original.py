@@ -10,6 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from pipeline.limits import Limits
 from pipeline.models.layered import Layered
+from pipeline.models.products import FastProducts
 from pipeline.runtime.decoding import ends_with
 from pipeline.runtime.likelihood import Branch, Logprob
 from pipeline.runtime.runner import (
@@ -162,5 +163,5 @@ class LayeredRunner(OriginalRunner):
     @contextmanager
     def using(self, adapter: int) -> Iterator[None]:
         self.layered.choose(adapter)
-        with torch.no_grad():
+        with torch.no_grad(), FastProducts():
             yield

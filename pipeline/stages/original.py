@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeline.batch_sizes import ANSWERED_PROMPTS
 from pipeline.files import read_json
 from pipeline.memory import allowed_bytes
 from pipeline.models.layered_original import LayeredOriginal
@@ -9,8 +10,6 @@ from pipeline.models.room import Room
 from pipeline.runtime.original import LayeredRunner
 from pipeline.specs import Original
 from pipeline.workspace import MODEL, RESOURCES, Workspace
-
-_BATCH = 4  # decoding reads every weight for each step, so a few prompts at once cost little more than one
 
 
 def open_original(workspace: Workspace, original: Original, end_ids: tuple[int, ...] = ()) -> LayeredRunner:
@@ -24,5 +23,5 @@ def open_original(workspace: Workspace, original: Original, end_ids: tuple[int, 
     )
     model.room = Room(original.device, allowed_bytes(read_json(workspace.path(RESOURCES))["max_memory_gb"]))
     runner = LayeredRunner(model, end_ids)
-    runner.limits = replace(runner.limits, max_batch_size=_BATCH)
+    runner.limits = replace(runner.limits, max_batch_size=ANSWERED_PROMPTS)
     return runner

@@ -6,7 +6,7 @@ import torch
 
 from pipeline.checkpoints.info import CheckpointInfo
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.checkpoints.simulation import attach_simulated_adapters, simulate
+from pipeline.checkpoints.simulation import simulate
 from pipeline.formats import UNIFIED
 from pipeline.quantization.calibration import quantize_model
 from pipeline.runtime.decoding import log_softmax
@@ -32,7 +32,7 @@ def simulated_logits(folder, adapters=()):
     if CheckpointInfo.read(folder).layout != UNIFIED:
         pytest.skip("this checkpoint layout cannot be simulated")
     checkpoint = Checkpoint(folder)
-    model = attach_simulated_adapters(simulate(checkpoint), checkpoint, adapters)
+    model = simulate(checkpoint, adapters=adapters)
     with torch.no_grad():
         return model(input_ids=torch.tensor([TEXT.ids])).logits[0].numpy()
 

@@ -12,9 +12,7 @@ from pipeline.engines.opening import open_engine
 from pipeline.errors import InputError
 from pipeline.evaluation.merging import check_merges
 from pipeline.files import read_json
-from pipeline.models.adapting import merge_adapters
 from pipeline.models.layered_original import LayeredOriginal
-from pipeline.models.loading import load_model
 from pipeline.runtime.runner import Prompt
 from tests.support import tiny
 from tests.support.editing import edit_json, edit_tensors, rename_tensors
@@ -82,11 +80,11 @@ def test_what_only_merging_can_do_is_named_and_then_equals_peft(here, zoo, optio
 
 def test_added_tokens_leave_a_tied_model_tied_and_their_rows_cannot_be_missing(zoo, tmp_path):
     train(tmp_path, zoo.model(), rows=GROWN, tables=True)
-    assert merge_adapters(load_model(zoo.model(), "float32"), [tmp_path]).config.tie_word_embeddings
+    assert LayeredOriginal(zoo.model(), "float32", merged=[tmp_path]).model.config.tie_word_embeddings
     untied = zoo.model(tie_word_embeddings=False)
     train(tmp_path, untied, rows=GROWN, tables=False, modules_to_save=["lm_head"])
     with pytest.raises(InputError, match="3 more token"):
-        merge_adapters(load_model(untied, "float32"), [tmp_path])
+        LayeredOriginal(untied, "float32", merged=[tmp_path])
 
 
 SPELLINGS = {
@@ -108,7 +106,7 @@ def test_keys_in_another_spelling_and_later_fields_equal_peft_in_both_modes(here
     assert "sets later_option, which" in here.warnings()
     with open_engine(zoo.build("openvino", zoo.model(), adapters=(adapter,))[0]) as runner:
         np.testing.assert_allclose(runner.score(Prompt(ids, 0)), expected, atol=2e-4)
-    merged = merge_adapters(load_model(zoo.model(), "float32"), [adapter])
+    merged = LayeredOriginal(zoo.model(), "float32", merged=[adapter]).model
     np.testing.assert_allclose(merged(torch.tensor([ids])).logits[0], expected, atol=2e-4)
 
 

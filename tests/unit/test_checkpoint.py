@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.checkpoints.linear import Linear, unpack_int4
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.checkpoints.simulation import LayeredSimulation, SimulatedLinear, attach_simulated_adapters, simulate
+from pipeline.checkpoints.simulation import LayeredSimulation, SimulatedLinear, simulate
 from pipeline.engines.opening import open_engine
 from pipeline.engines.openvino.constants import Matrix, Storage
 from pipeline.errors import ArtifactError, ConfigError, EnginesmithError
@@ -188,7 +188,7 @@ def test_an_adapter_over_awq_is_rescaled_for_the_folded_norms(zoo, family):
                 weight *= checkpoint.norm(norm)[0] / unfolded.get_submodule(norm.module).weight
             module.weight.data = weight.T if family == "gpt2" else weight
     expected = logits(attach_adapters(unfolded, [adapter]))
-    simulated = attach_simulated_adapters(simulate(checkpoint), checkpoint, [adapter])
+    simulated = simulate(checkpoint, adapters=[adapter])
     np.testing.assert_allclose(logits(simulated), expected, atol=1e-3)
     if family == "llama":
         unscaled = attach_adapters(simulate(checkpoint), [adapter])

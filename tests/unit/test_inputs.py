@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from pipeline.errors import InputError
+from pipeline.models.layered_original import LayeredOriginal
 from pipeline.models.loading import load_model
 from pipeline.runtime.runner import Prompt
 from pipeline.settings import CorpusSettings
@@ -36,6 +37,13 @@ LINES = st.lists(
     st.sampled_from(["héllo ${x}", "你好, world", 'a "b"; c', "# no comment", "a\u2028b", "0123"]), min_size=1
 )
 ROWS = st.lists(st.lists(st.integers(3, 99999), min_size=1, max_size=6), min_size=1, max_size=4)
+
+
+@pytest.fixture(params=["whole", "layered"])
+def load(request):
+    if request.param == "whole":
+        return lambda folder: load_model(folder, "float32")
+    return lambda folder: LayeredOriginal(folder, "float32").model
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +177,7 @@ def shard(model, save_as, stem, suffix):
 @pytest.mark.parametrize(
     ("save_as", "stem", "suffix"), [(save_file, "model", ".safetensors"), (torch.save, "pytorch_model", ".bin")]
 )
-def test_sharded_weights_load_and_a_missing_or_escaping_shard_is_named(zoo, model, save_as, stem, suffix):
+def test_sharded_weights_load_and_a_missing_or_escaping_shard_is_named(zoo, model, load, save_as, stem, suffix):
     shard(model, save_as, stem, suffix)
     prompt = Prompt([5, 6, 7])
     np.testing.assert_array_equal(zoo.original(model).score(prompt), zoo.original(zoo.model()).score(prompt))
@@ -179,10 +187,10 @@ def test_sharded_weights_load_and_a_missing_or_escaping_shard_is_named(zoo, mode
     index = model / f"{stem}{suffix}.index.json"
     index.write_text(index.read_text().replace(f"{stem}-1", "../outside"))
     with pytest.raises(InputError, match="not a weight file in its own folder"):
-        load_model(model, "float32")
+        load(model)
 
 
-def test_a_pointer_a_short_file_and_a_missing_tensor_are_named(model):
+def test_a_pointer_a_short_file_and_a_missing_tensor_are_named(model, load):
     path = model / "model.safetensors"
     tensors, data = {name: tensor.clone() for name, tensor in load_file(path).items()}, path.read_bytes()
     for content, message in (
@@ -195,10 +203,10 @@ def test_a_pointer_a_short_file_and_a_missing_tensor_are_named(model):
     del tensors["model.norm.weight"]
     save_file(tensors, path)
     with pytest.raises(InputError, match=r"model\.norm\.weight"):
-        load_model(model, "float32")
+        load(model)
 
 
-def test_neither_a_pickle_nor_remote_code_nor_a_chat_template_can_run_code(model, tmp_path):
+def test_neither_a_pickle_nor_remote_code_nor_a_chat_template_can_run_code(model, load, tmp_path):
     marker = tmp_path / "ran"
 
     class Payload:
@@ -209,14 +217,14 @@ def test_neither_a_pickle_nor_remote_code_nor_a_chat_template_can_run_code(model
     config = json.loads((model / "config.json").read_text())
     auto_map = {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
     (model / "config.json").write_text(json.dumps(config | {"auto_map": auto_map}))
-    assert type(load_model(model, "float32")).__name__ == "LlamaForCausalLM"
+    assert type(load(model)).__name__ == "LlamaForCausalLM"
     escaping = import_tokenizer(model).with_template("{{ messages }}{{ cycler.__init__.__globals__ }}")
     with pytest.raises(InputError, match="unsafe"):
         escaping.render([])
     (model / "model.safetensors").unlink()
     torch.save({"weight": Payload()}, model / "pytorch_model.bin")
     with pytest.raises(InputError, match="could run code"):
-        load_model(model, "float32")
+        load(model)
     assert not marker.exists()
 
 

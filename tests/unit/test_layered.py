@@ -14,11 +14,12 @@ from modelopt.torch.export import export_hf_checkpoint
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
+from pipeline.batch_sizes import RECORDING_TOKENS
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.shards import write_shards
-from pipeline.checkpoints.simulation import LayeredSimulation, attach_simulated_adapters, simulate
+from pipeline.checkpoints.simulation import LayeredSimulation, simulate
 from pipeline.errors import UnsupportedError
-from pipeline.evaluation.recording import final_states
+from pipeline.evaluation.recording import final_states, padded, unpadded
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.files import folder_files, read_json, sha256
 from pipeline.models.family import describe
@@ -26,6 +27,7 @@ from pipeline.models.layered import Layered
 from pipeline.models.layered_original import LayeredOriginal
 from pipeline.models.loading import load_model
 from pipeline.models.passage import Passage, Rows
+from pipeline.models.products import FastProducts
 from pipeline.quantization import packing
 from pipeline.quantization.export import calibrate
 from pipeline.quantization.job import CalibrateJob
@@ -89,6 +91,36 @@ def test_a_family_that_is_not_described_is_run_calibrated_and_simulated(zoo, fam
         assert layer_losses(simulation, TEXT.ids)[0]["kl"] > 0
 
 
+@given(st.lists(st.tuples(st.integers(1, 700), st.integers(BASE, 1)), min_size=1, max_size=12))
+def test_padded_texts_keep_their_tokens_adapters_and_order(shapes):
+    texts = [Prompt(list(range(row + 1, row + 1 + length)), uid) for row, (length, uid) in enumerate(shapes)]
+    batches = padded(texts)
+    assert all(rows.ids.size <= RECORDING_TOKENS for rows in batches)
+    assert [rows.adapter for rows in batches for _ in rows.ids] == [text.adapter for text in texts]
+    assert [ids.tolist() for ids in unpadded(texts, (rows.ids for rows in batches))] == [text.ids for text in texts]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "lfm2"])
+def test_padding_does_not_change_a_texts_states(zoo, family, tmp_path):
+    texts = [Prompt(ids) for ids in tiny.token_rows([3, 29, 1, 12], seed=2)]
+    model = LayeredOriginal(zoo.model(family), "float32")
+    whole = zoo.original(zoo.model(family))
+    for text, ours in zip(texts, unpadded(texts, final_states(model, padded(texts), tmp_path, "")), strict=True):
+        np.testing.assert_allclose(ours, whole_states(whole, Rows(np.array([text.ids])))[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5,), (0, 5), (3, 5), (2, 3, 5), (2, 1, 3, 5)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_fast_products_equal_torchs_own_on_tensors_of_any_layout(shape, biased):
+    torch.manual_seed(0)
+    x = torch.randn(*shape[:-1], 10)[..., ::2]
+    weight = torch.randn(5, 7).T
+    bias = torch.randn(14)[::2] if biased else None
+    with torch.no_grad(), FastProducts():
+        ours = torch.nn.functional.linear(x, weight, bias)
+    torch.testing.assert_close(ours, torch.nn.functional.linear(x, weight, bias))
+
+
 REMOTE = """
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -116,7 +148,7 @@ def test_each_batch_has_its_own_adapter_and_some_blocks_have_none(zoo, tmp_path)
     adapters = (zoo.adapter(folder, target_modules=["q_proj"], layers_to_transform=[1]), zoo.adapter(folder, seed=5))
     assert_same_states(LayeredOriginal(folder, "float32", attached=adapters), zoo.original(folder, adapters), tmp_path)
     checkpoint = Checkpoint(zoo.checkpoint(folder, recipe_for("int4_awq", head="int8")))
-    whole = OriginalRunner(attach_simulated_adapters(simulate(checkpoint), checkpoint, adapters), ())
+    whole = OriginalRunner(simulate(checkpoint, adapters=adapters), ())
     assert_same_states(LayeredSimulation(checkpoint, adapters=adapters), whole, tmp_path)
 
 
