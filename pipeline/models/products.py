@@ -10,12 +10,12 @@ from torch.overrides import TorchFunctionMode
 _USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's own."""
-    if _USABLE and x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled():
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's own, down to the names of the arguments."""
+    if _USABLE and input.is_cpu and input.dtype == torch.float32 and input.numel() and not torch.is_grad_enabled():
         bias = None if bias is None else bias.contiguous()  # its strides would be ignored
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(input, weight, bias)
 
 
 class FastProducts(TorchFunctionMode):

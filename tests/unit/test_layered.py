@@ -179,7 +179,8 @@ class RoomFor:
 def test_answers_are_the_same_however_many_blocks_are_kept(zoo, family, loads):
     folder = zoo.model(family)
     prompts, sampling = [Prompt(WINDOWS[0][:12])], Sampling(max_new_tokens=3, keep_logits=True, ignore_end=True)
-    (expected,) = zoo.original(folder).generate(prompts, sampling)
+    with FastProducts():  # the same kernels, so that every bit must be equal
+        (expected,) = zoo.original(folder).generate(prompts, sampling)
     for blocks, loaded in ((0, 12), (4, 4)):
         model = LayeredOriginal(folder, "float32")
         model.room = RoomFor(model, blocks)
