@@ -11,7 +11,8 @@ TURN_KEYS = ("messages", "conversations", "conversation")
 CHAT_KEYS = (*TURN_KEYS, "instruction", "prompt")  # each marks a record as one of these shapes
 CONTEXT_KEYS = ("system", "input", "history", "tools", "documents")
 _ANSWER_KEYS = ("completion", "output", "response")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+_ROLES = ("system", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _TURNS = 'Write [{"role": "user", "content": "..."}], or ShareGPT\'s [{"from": "human", "value": "..."}].'
 
 
@@ -124,4 +125,10 @@ def _message(where: str, key: str, turn: dict[str, Any]) -> Message:
             raise InputError(
                 f"{where}: `{key}` has a part that is no text, such as an image.", "Only text is built; remove it."
             )
-    return message | {"role": _ROLES.get(role, role) if "from" in turn else role, "content": content}
+    return message | {"role": _role(role, _SHAREGPT_ROLES if "from" in turn else {}), "content": content}
+
+
+def _role(typed: str, synonyms: dict[str, str]) -> str:
+    """Templates drop a turn of `User`, since they know only `user`. A role of a template's own stays as it is."""
+    name = typed.strip().lower()
+    return name if name in _ROLES else synonyms.get(name, typed)

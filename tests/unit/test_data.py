@@ -26,6 +26,8 @@ SHAPES = {
     "a bare list": [ASKED, SAID],
     "conversation": {"id": 1, "conversation": [ASKED, SAID]},
     "ShareGPT": {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]},
+    "typed roles": {"messages": [ASKED | {"role": " User"}, SAID | {"role": "ASSISTANT"}]},
+    "typed ShareGPT": {"conversations": [{"from": "Human", "value": "Why?"}, {"from": "GPT ", "value": "So."}]},
     "Alpaca": {"instruction": "Why?", "input": "", "output": "So."},
     "completion": {"prompt": "Why?", "completion": "So."},
     "completion in turns": {"prompt": [ASKED], "completion": [SAID]},
