@@ -16,6 +16,7 @@ from pipeline.workspace import CONF
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="only these experiments; * is a wildcard")
     parser.add_argument("--sort", choices=ORDERS, default="speed", help="(default: %(default)s)")
+    parser.add_argument("--max_mb", type=float, metavar="MB", help="choose only among engines of at most this size")
     parser.add_argument("--rev", action="append", default=[], help="the experiments on this commit instead of HEAD's")
     parser.add_argument("-A", "--all_commits", action="store_true", help="those on every commit")
     add_target_argument(parser)
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     runs = [run for run in runs if any(fnmatchcase(run.name, pattern) for pattern in arguments.names or ["*"])]
     if not runs:
         raise InputError("There are no builds to compare.", "Make some with `dvc exp run` or `enginesmith sweep`.")
-    ranking = rank(runs, arguments.sort)
+    ranking = rank(runs, arguments.sort, arguments.max_mb)
     print(comparison_text(ranking))
     for path, make in ((arguments.csv, comparison_csv), (arguments.html, comparison_page)):
         if path:

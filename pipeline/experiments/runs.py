@@ -44,6 +44,8 @@ def _results(workspace: Workspace, read: Reader) -> Results:
         passed=verdict.passed,
         reasons=list(verdict.reasons),
         kl=first.total.kl if first else None,
+        kl_low=first.total.kl_low if first else None,
+        kl_high=first.total.kl_high if first else None,
         top1=first.total.top1 if first else None,
         decode_tokens_per_s=speed.decode_tokens_per_s,
         prefill_tokens_per_s=speed.prefill_tokens_per_s,

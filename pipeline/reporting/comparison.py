@@ -7,18 +7,21 @@ from typing import Any
 
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.ranking import Group, Ranking, Results, Row
-from pipeline.reporting.rendering import number, one_line, percent, render
+from pipeline.reporting.rendering import interval, number, one_line, percent, render
 
 _RIGHT_ALIGNED = ("KL", "top-1", "base KL", "tokens/s", "MB")
 _ADAPTER_HEADINGS = ("measured with", "base KL")
-_ADAPTER_FIELDS = ("adapter", "base_kl", "base_top1")
+# The CSV file has these after `apply`, so that its other columns keep their places.
+_LATER_FIELDS = ("adapter", "base_kl", "base_top1", "kl_low", "kl_high")
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 def comparison_text(ranking: Ranking) -> str:
     blocks = [_group_text(group) for group in ranking.groups]
     if ranking.groups:
-        blocks.append("* is on the Pareto front: no other build in its table beats it in KL, speed and size at once.")
+        blocks.append(
+            "* is on the Pareto front: it passes, and no other that does beats it in KL, speed and size at once."
+        )
     if ranking.unfinished:
         lines = [one_line(f"  {run.name} ({settings}): {run.status}") for run, settings in ranking.unfinished]
         blocks.append("\n".join(["Without results:", *lines]))
@@ -35,8 +38,10 @@ def _group_text(group: Group) -> str:
         width = max(map(len, cells))
         columns.append([align(cell, width) for cell in cells])
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-    picks = [f"The {label} that passes is {row.run.name}: {row.run.apply}" for label, row in group.picks.items()]
-    return "\n".join([one_line(group.title), *lines, *(picks or ["None of these passes."])])
+    picks = [
+        f"The {label} that {group.requirement} is {row.run.name}: {row.run.apply}" for label, row in group.picks.items()
+    ]
+    return "\n".join([one_line(group.title), *lines, *(picks or [f"None of these {group.requirement}."])])
 
 
 def _cells(row: Row, tasks: list[str]) -> dict[str, str]:
@@ -46,6 +51,7 @@ def _cells(row: Row, tasks: list[str]) -> dict[str, str]:
         "experiment": row.run.name,
         "verdict": row.run.status,
         "KL": number(found.kl),
+        "95% interval": interval(found.kl_low, found.kl_high),
         "top-1": percent(found.top1),
         "measured with": found.measured_with,
         "base KL": number(found.base_kl),
@@ -63,7 +69,7 @@ def _task_heading(name: str) -> str:
 
 def comparison_csv(ranking: Ranking) -> str:
     measured = [
-        field.name for field in fields(Results) if field.name not in ("passed", "reasons", "tasks", *_ADAPTER_FIELDS)
+        field.name for field in fields(Results) if field.name not in ("passed", "reasons", "tasks", *_LATER_FIELDS)
     ]
     text = io.StringIO()
     columns = [
@@ -76,14 +82,14 @@ def comparison_csv(ranking: Ranking) -> str:
         "pick",
         *measured,
         "apply",
-        *_ADAPTER_FIELDS,
+        *_LATER_FIELDS,
         *dict.fromkeys(_task_heading(name) for group in ranking.groups for name in group.tasks),
     ]
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for group in ranking.groups:
         for rank, row in enumerate(group.rows, 1):
-            pick = " ".join(label for label, picked in group.picks.items() if picked is row)
+            pick = " ".join(label.replace(" ", "_") for label, picked in group.picks.items() if picked is row)
             place = {"group": group.title, "rank": rank, "pareto": row.pareto, "pick": pick}
             named = {"experiment": row.run.name, "status": row.run.status, "apply": row.run.apply}
             scores = {_task_heading(name): score for name, score in row.results.tasks.items()}

@@ -11,6 +11,8 @@ class Results:
     passed: bool
     reasons: list[str]
     kl: float | None  # None with the reference switched off
+    kl_low: float | None = None  # the 95% interval of `kl`
+    kl_high: float | None = None
     top1: float | None
     decode_tokens_per_s: float
     prefill_tokens_per_s: float
@@ -48,7 +50,8 @@ class Row:
 @dataclass(frozen=True)
 class Group:
     title: str
-    rows: list[Row]  # those that pass come first
+    rows: list[Row]  # the candidates come first
+    max_mb: float | None
 
     @property
     def has_adapters(self) -> bool:
@@ -59,17 +62,34 @@ class Group:
         return list(dict.fromkeys(name for row in self.rows for name in row.results.tasks))
 
     @property
+    def requirement(self) -> str:
+        return "passes" if self.max_mb is None else f"passes within {self.max_mb:g} MB"
+
+    @property
     def picks(self) -> dict[str, Row]:
-        """Empty if nothing passes."""
-        passing = [row for row in self.rows if row.results.passed]
-        orders = {"fastest": ORDERS["speed"], "smallest": ORDERS["size"]} if passing else {}
-        return {label: min(passing, key=lambda row: order(row.results)) for label, order in orders.items()}
+        """Empty if nothing meets the requirement."""
+        candidates = [row for row in self.rows if _is_candidate(row.results, self.max_mb)]
+        measured = [row for row in candidates if row.results.kl is not None]
+        contests = {
+            "fastest": ("speed", candidates),
+            "smallest": ("size", candidates),
+            "most accurate": ("kl", measured),
+        }
+        return {
+            label: min(rows, key=lambda row: ORDERS[order](row.results))
+            for label, (order, rows) in contests.items()
+            if rows
+        }
 
 
 @dataclass(frozen=True)
 class Ranking:
     groups: list[Group]
     unfinished: list[tuple[Run, str]]  # with their settings
+
+
+def _is_candidate(results: Results, max_mb: float | None) -> bool:
+    return results.passed and (max_mb is None or results.engine_mb <= max_mb)
 
 
 def _loss(results: Results) -> float:
@@ -83,21 +103,22 @@ ORDERS: dict[str, Callable[[Results], tuple[float, ...]]] = {
 }
 
 
-def rank(runs: Sequence[Run], order: str = "speed") -> Ranking:
+def rank(runs: Sequence[Run], order: str = "speed", max_mb: float | None = None) -> Ranking:
     alike: dict[str, list[tuple[Run, Results]]] = {}
     for run in runs:
         if run.results:
             alike.setdefault(_conditions(run.params, run.results), []).append((run, run.results))
     groups = []
     for title, members in alike.items():
-        members.sort(key=lambda member: (not member[1].passed, ORDERS[order](member[1])))
+        members.sort(key=lambda member: ORDERS[order](member[1]))
+        members.sort(key=lambda member: (not member[1].passed, not _is_candidate(member[1], max_mb)))
         peers = [run for run, _ in members]
-        rivals = [results for _, results in members]
+        candidates = [results for _, results in members if _is_candidate(results, max_mb)]
         rows = [
-            Row(run=run, results=results, settings=_settings(run, peers), pareto=_on_front(results, rivals))
+            Row(run=run, results=results, settings=_settings(run, peers), pareto=_on_front(results, candidates))
             for run, results in members
         ]
-        groups.append(Group(title, rows))
+        groups.append(Group(title, rows, max_mb))
     return Ranking(groups, [(run, _settings(run, runs)) for run in runs if not run.results])
 
 
@@ -106,10 +127,12 @@ def _conditions(params: dict[str, Any], results: Results) -> str:
     return f"{params.get('model.source')} on {results.hardware}; batch {batch}, {prompt} + {new} tokens"
 
 
-def _on_front(results: Results, rivals: Sequence[Results]) -> bool:
-    """Whether no other build is at least as good in loss, speed and size, and better in one of them."""
+def _on_front(results: Results, candidates: Sequence[Results]) -> bool:
+    """Whether it is a candidate, and no other is at least as good in loss, speed and size, and better in one."""
+    if results not in candidates:
+        return False
     own = ORDERS["kl"](results)
-    others = (ORDERS["kl"](rival) for rival in rivals)
+    others = (ORDERS["kl"](rival) for rival in candidates)
     return not any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for other in others)
 
 

@@ -22,6 +22,10 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def interval(low: float | None, high: float | None) -> str:
+    return "-" if low is None else f"{number(low)} to {number(high)}"
+
+
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
@@ -54,6 +58,6 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"number": number, "percent": percent, "quote": shlex.quote}
+    environment.filters |= {"number": number, "interval": interval, "percent": percent, "quote": shlex.quote}
     environment.filters |= {"text": markdown_text, "code": markdown_code, "fenced": markdown_block}
     return environment.get_template(template).render(values)

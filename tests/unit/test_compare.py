@@ -19,14 +19,33 @@ RUNS = [
 ]
 
 
+def picked(group):
+    return {label: row.run.name for label, row in group.picks.items()}
+
+
 def test_the_front_and_the_picks_count_only_builds_timed_alike():
     first, *others = rank(RUNS).groups
     assert [row.run.name for row in first.rows] == ["quick", "small", "beaten", "exact", "broken"]
-    assert [row.run.name for row in first.rows if not row.pareto] == ["beaten"]
-    assert {label: row.run.name for label, row in first.picks.items()} == {"fastest": "quick", "smallest": "small"}
+    assert [row.run.name for row in first.rows if not row.pareto] == ["beaten", "broken"]
+    assert picked(first) == {"fastest": "quick", "smallest": "small", "most accurate": "exact"}
+    assert "most accurate" not in picked(others[-1])  # its loss was not measured
     assert [len(group.rows) for group in others] == [1, 1, 1]
     assert [row.run.name for row in rank(RUNS, "kl").groups[0].rows][:2] == ["exact", "quick"]
     assert "None of these passes" in comparison_text(rank(RUNS[4:5]))
+
+
+def test_a_failed_build_takes_no_star_from_one_that_passes():
+    (group,) = rank([run("sound", 0.1, 10, 100), run("fails_a_task", 0.01, 20, 50, passed=False)]).groups
+    assert [row.run.name for row in group.rows if row.pareto] == ["sound"]
+
+
+def test_a_size_limit_bounds_the_front_and_the_picks():
+    ranking = rank(RUNS[:5], "kl", max_mb=150)
+    (group,) = ranking.groups
+    assert [row.run.name for row in group.rows] == ["quick", "small", "exact", "beaten", "broken"]
+    assert [row.run.name for row in group.rows if row.pareto] == ["quick", "small"]
+    assert "The most accurate that passes within 150 MB is quick" in comparison_text(ranking)
+    assert "None of these passes within 60 MB." in comparison_page(rank(RUNS[:5], max_mb=60))
 
 
 def test_the_three_forms_agree():
@@ -35,7 +54,7 @@ def test_the_three_forms_agree():
     rows = {row["experiment"]: row for row in csv.DictReader(io.StringIO(comparison_csv(ranking)))}
     assert (rows["quick"]["pick"], rows["quick"]["kl"], rows["beaten"]["pareto"]) == ("fastest", "0.01", "False")
     page = comparison_page(ranking)
-    assert page.count("<circle") == 2 * 7 and page.count(' front"') == 2 * 6
+    assert page.count("<circle") == 2 * 7 and page.count(' front"') == 2 * 5
     assert "<b>unmeasured" not in page and "&lt;b&gt;unmeasured" in page
 
 
@@ -53,7 +72,9 @@ def test_a_failed_or_partial_experiment_never_shows_the_metrics_that_it_inherite
         "crashed": "the run failed",
         "partial": "calibrate did not finish",
     }
-    assert float(rows["main"]["kl"]) == project.json("artifacts/metrics/quality.json")["total"]["kl"]
+    total = project.json("artifacts/metrics/quality.json")["total"]
+    assert all(float(rows["main"][key]) == total[key] for key in ("kl", "kl_low", "kl_high"))
+    assert f"{total['kl_low']:.3g} to {total['kl_high']:.3g}" in output
     assert rows["crashed"]["kl"] == rows["partial"]["kl"] == "" and "fp8" in rows["crashed"]["settings"]
     assert "<svg" in project.read("out/all.html")
 
