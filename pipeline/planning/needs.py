@@ -21,6 +21,7 @@ _MODELOPT = 2e8
 _CUDA = 6e8  # on the host, once it is started
 _PROMPT = 64  # tokens; the golden prompts are not encoded yet
 _LOGITS_AT_ONCE = 2000  # rows, while three models are compared
+_BLOCKS_LEFT_FREE = 2  # of its room, by an original that cannot keep them all
 _ATTENDS_EAGERLY = {Feature.ATTENTION_SOFTCAP, Feature.LEARNED_SINKS}  # transformers then holds all scores
 
 
@@ -187,11 +188,10 @@ class Needs:
         need = self._original(rows * _PROMPT, tokens, held=cache + 4 * 8 * rows * self._model.vocab)
         if self._reference_device == "cuda":
             return need
-        whole = (
-            need.memory + sum(_block_sizes(self._target)) * self._reference_bytes - self._block * self._reference_bytes
-        )
+        block = self._block * self._reference_bytes
+        whole = need.memory + sum(_block_sizes(self._target)) * self._reference_bytes - block
         room = min(allowed_bytes(self._config.resources.max_memory_gb), machine_bytes())
-        memory = max(need.memory, min(whole, 0.9 * room))
+        memory = max(need.memory, min(whole, room - _BLOCKS_LEFT_FREE * block))
         return replace(need, memory=memory, elastic=need.elastic + memory - need.memory)
 
     def _in_torch(self, device: str, number: int, work: float, library: float = 0) -> Need:

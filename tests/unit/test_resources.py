@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -35,6 +36,15 @@ def test_a_baseline_that_does_not_fit_is_left_out_and_that_is_in_the_key(large, 
     assert spec["baseline"] is None and spec["baseline_too_large"]
     assert large.experiment("resources.max_memory_gb=40") == {"benchmark"}
     assert large.json("artifacts/specs/benchmark.json")["baseline"]
+
+
+def test_the_estimate_of_a_reference_that_can_keep_no_layer_is_within_30_percent(large, caplog):
+    measured = 2.83  # GB, by benchmarks/memory.py at this shape and limit
+    shape = {"vocab_size": 32000, "num_key_value_heads": 32, "head_dim": 128}
+    large.write("models/tiny/config.json", json.dumps(large.json("models/tiny/config.json") | shape))
+    large.configure({"resources.max_memory_gb": 5.1})
+    large.run_configure()
+    assert float(re.search(r"  reference +([\d.]+)", caplog.text)[1]) == pytest.approx(measured, rel=0.3)
 
 
 def test_a_limit_on_the_speedup_is_never_passed_over(large):
