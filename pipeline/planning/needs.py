@@ -96,7 +96,7 @@ class Needs:
         calib = self._config.quantize.calib
         tokens = calib.size * calib.length if recipe.calibrated else 0
         batch = min(tokens, max(CALIBRATION_TOKENS[device], calib.length))
-        copies = 4.2 if recipe.method.clip else 2.4 if recipe.rounds else 1
+        copies = 3.6 if recipe.method.clip else 2.4 if recipe.rounds else 1
         work = self._block * number * copies + 1.5 * self._activations(batch, calib.length, number)
         need = self._in_torch(device, number, work, library=_MODELOPT * recipe.rounds)
         size = sum(_block_sizes(self._target)) * (recipe.scheme.bytes_per_weight or number) + self._ends * number
