@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from pipeline.records import Dtype, Record
+from pipeline.records import Auto, Dtype, Record, optional
 
-Kind = Literal["float", "int8", "int4", "fp8", "nvfp4"]
-Format = Literal["none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"]
+Kind = Literal["float", "int8", "int6", "int5", "int4", "iq4_nl", "fp8", "nvfp4"]
+Format = Literal["none", "int8", "int4", "int4_awq", "int4_gptq", "auto", "int8_sq", "fp8", "w4a8_awq", "nvfp4"]
 HeadFormat = Literal["none", "int8", "int4", "fp8"]
 KvFormat = Literal["none", "fp8"]
 NVFP4_GROUP = 16
+_BITS = {"float": 16, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "iq4_nl": 4, "fp8": 8, "nvfp4": 4}
 UNIFIED = "huggingface"  # the layout of ModelOpt's unified checkpoint
 
 
@@ -29,15 +30,32 @@ class Scheme:
     @property
     def bytes_per_weight(self) -> float | None:
         """About, with the scales. None for floats, which keep the model's own type."""
-        return {"float": None, "int8": 1.0, "fp8": 1.0, "int4": 0.6, "nvfp4": 0.6}[self.weights]
+        if self.weights == "float":
+            return None
+        return 1.0 if self.bits == 8 else self.bits / 8 + 0.1
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.weights]
+
+    @property
+    def supergroup(self) -> int | None:
+        """The scales of so many columns are themselves 8-bit integers, with one scale between them."""
+        return 256 if self.weights == "int6" else None
+
+    def fits(self, rows: int, columns: int) -> bool:
+        """A checkpoint packs 4-bit integers by pairs of rows."""
+        return columns % (self.supergroup or self.group or 1) == 0 and not (self.weights == "int4" and rows % 2)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
     """What is done besides rounding to nearest."""
 
-    smoothing: Literal["none", "awq", "smoothquant"] = "none"  # moves outliers from the input into the weights
+    smoothing: Literal["none", "awq", "smoothquant", "pivots"] = "none"  # moves size from the input into the weights
     clip: bool = False  # narrows each group's range where that lowers the error of the output
+    compensate: bool = False  # GPTQ, on searched scales: later columns make up for the errors of earlier ones
+    search: bool = False  # chooses a scheme for each module, within a budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +78,7 @@ FLOAT = Scheme()
 INT8 = Scheme(weights="int8")
 INT4 = Scheme(weights="int4")
 FP8 = Scheme(weights="fp8", inputs="fp8")
+_GPTQ = Method(smoothing="pivots", compensate=True)
 
 PRESETS: dict[Format, Preset] = {
     "none": Preset(scheme=FLOAT, max_kl=0.0, min_top1=1.0),
@@ -71,6 +90,15 @@ PRESETS: dict[Format, Preset] = {
         max_kl=0.4,
         min_top1=0.65,
         nearest=("int4", "int8", "fp8"),
+    ),
+    "int4_gptq": Preset(scheme=INT4, method=_GPTQ, max_kl=0.3, min_top1=0.68, nearest=("int4_awq", "int8", "fp8")),
+    # Its limits are for the smallest budget.
+    "auto": Preset(
+        scheme=INT4,
+        method=replace(_GPTQ, search=True),
+        max_kl=0.35,
+        min_top1=0.65,
+        nearest=("int4_gptq", "int4_awq", "int8", "fp8"),
     ),
     "int8_sq": Preset(
         scheme=Scheme(weights="int8", inputs="int8"),
@@ -102,8 +130,11 @@ class Quantization(Record):
     format: Format
     group_size: int | None = None
     kv_cache: KvFormat = "none"
-    head: HeadFormat = "none"
+    head: HeadFormat | Auto = "none"  # `auto` leaves it to the search
     exclude: tuple[str, ...] = ()
+    max_mb: float | None = optional()
+    max_kl: float | None = optional()
+    importance: bool | None = optional()  # each column's is gathered, for an engine that rounds for itself
 
     @property
     def rounds(self) -> bool:
@@ -125,6 +156,9 @@ class Quantization(Record):
 
     @property
     def head_scheme(self) -> Scheme:
+        """For a head that is searched for, the widest that it may get."""
+        if self.head == "auto":
+            return INT8
         return FLOAT if self.head == "none" else self._grouped(Scheme(weights=self.head))
 
     @property
@@ -137,11 +171,12 @@ class Quantization(Record):
 
     @property
     def calibrated(self) -> bool:
-        return self.preset.calibrated or self.kv_cache != "none"
+        return self.preset.calibrated or self.kv_cache != "none" or bool(self.importance)
 
     def without_head(self) -> "Quantization":
-        """All that calibration depends on. The head is rounded apart, afterwards."""
-        return replace(self, head="none", group_size=self.group_size if self.preset.scheme.takes_group_size else None)
+        """All that calibration depends on. The head is rounded, and a budget is spent, afterwards."""
+        group_size = self.group_size if self.preset.scheme.takes_group_size else None
+        return replace(self, head="none", group_size=group_size, max_mb=None, max_kl=None)
 
     def _grouped(self, scheme: Scheme) -> Scheme:
         return replace(scheme, group=self.group_size) if scheme.takes_group_size else scheme
@@ -153,8 +188,10 @@ class CheckpointRequirements(Record):
     layout: str = UNIFIED  # or the name of the engine whose own tools write it
     # The type to calibrate and export in. None leaves it to `calibrate`: float32 on a CPU, 16 bits on a GPU.
     dtype: Dtype | None = None
-    # Roles (see `Block.linears`) whose input the engine cannot rescale, so AWQ must leave them alone.
+    # Roles (see `Block.linears`) whose input the engine cannot rescale, so smoothing must leave them alone.
     unsmoothed: tuple[str, ...] = ()
+    signed_scales: bool = True  # a sign lets a group's peak have the one further integer that lies below zero
+    choices: tuple[Scheme, ...] = ()  # for `quantize=auto`
     # `one`: the engine ignores calibrated scales of an FP8 cache, so the checkpoint and its simulation must have 1.
     kv_scales: Literal["calibrated", "one"] = "calibrated"
     # For an engine's own layout: parallelism, toolchain and whatever else changes the files.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from pipeline.budget import Search
 from pipeline.errors import ArtifactError
 from pipeline.files import folder_files, read_json, sha256, write_json
 from pipeline.formats import Quantization
@@ -14,7 +15,7 @@ from pipeline.limits import Limits
 from pipeline.machine import Hardware
 from pipeline.migration import migrate_manifest
 from pipeline.models.decoder import Model
-from pipeline.records import Record
+from pipeline.records import Record, optional
 from pipeline.sources.origin import Origin
 
 FORMAT_VERSION = 2
@@ -40,6 +41,7 @@ class Manifest(Record):
     details: dict[str, Any]  # the engine's own facts: tensor types, precision, what it emulates
     files: dict[str, str]  # name: SHA-256
     notes: tuple[str, ...] = ()  # see `StoredWeights`
+    search: Search | None = optional()
 
     def with_options(self, changes: Mapping[str, Any]) -> Self:
         return replace(self, options=self.options | dict(changes))

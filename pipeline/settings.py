@@ -39,6 +39,8 @@ class QuantizeSettings(Record):
     kv_cache: KvFormat
     head: HeadFormat | Auto
     exclude: tuple[Text, ...]
+    max_mb: Positive | None
+    max_kl: Positive | None
     device: Device
     calib: CorpusSettings
 

@@ -5,6 +5,7 @@ from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pipeline.budget import Budget
 from pipeline.files import read_json
 from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
@@ -72,6 +73,8 @@ class Thresholds(Record):
     stretch_noise: float = 0.0  # for a short stretch, where that is more than `engine_noise`
     require_approved: bool = False
     max_task_drop: float | None = None
+    max_quantization_kl: float | None = optional()  # this and the next are the budget of `quantize=auto`
+    max_mb: float | None = optional()
     could_be_strict: bool = False  # the engine takes shortcuts that engine.dtype=float32 would switch off
 
 
@@ -138,6 +141,7 @@ class CalibrateSpec(Spec):
 class QuantizeSpec(Spec):
     recipe: Quantization
     tokenizer: TokenizerSettings
+    budget: Budget | None = optional()
 
 
 class RecordSpec(Spec):

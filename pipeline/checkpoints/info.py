@@ -4,15 +4,17 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any, Self
 
+from pipeline.budget import Search
 from pipeline.errors import ArtifactError, ConfigError
 from pipeline.files import read_json, write_json
 from pipeline.formats import Quantization, Scheme
 from pipeline.models.decoder import Model
-from pipeline.records import Record
+from pipeline.records import Record, optional
 from pipeline.sources.origin import Origin
 
 HEAD_FILE = "head.safetensors"
 FOLDS_FILE = "folds.safetensors"
+IMPORTANCE_FILE = "importance.safetensors"  # by module, the mean square of each column of its input
 
 
 class StoredWeights(Record):
@@ -48,3 +50,4 @@ class CheckpointInfo(StoredWeights):
     end_ids: tuple[int, ...]
     sampling: dict[str, float] = field(default_factory=dict)  # the makers' defaults
     licences: tuple[str, ...] = ()  # files of the checkpoint: the model's, and those of each merged adapter
+    search: Search | None = optional()

@@ -8,6 +8,7 @@ from torch import Tensor
 from pipeline.formats import NVFP4_GROUP, Kind
 
 FP8_MAX = 448.0
+IQ4_NL_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # llama.cpp's
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -16,7 +17,7 @@ class Linear:
     """y = round_input(x * pre_scale) @ (values * scales).T + bias"""
 
     kind: Kind
-    # [out, in], unpacked. int8 and int4 (-8..7) are torch.int8, fp8 is float8_e4m3fn, the others are floating point.
+    # [out, in], unpacked. Integers of any width are torch.int8, fp8 is float8_e4m3fn, the others are floating point.
     values: Tensor
     # float32 [out, groups]; each scale covers in / groups columns. A per-tensor scale is repeated for each row.
     scales: Tensor | None = None
@@ -74,6 +75,31 @@ def stack(parts: list[Linear]) -> Linear:
         scales=joined([part.scales for part in parts]),
         bias=joined([part.bias for part in parts]),
     )
+
+
+def file_tensors(name: str, linear: Linear) -> dict[str, Tensor]:
+    """Its values and scales, as ModelOpt would store them. The kinds that it lacks have a byte for each value."""
+    assert linear.scales is not None
+    values = linear.values.contiguous()
+    if linear.kind == "int4":
+        nibbles = values.view(torch.uint8) & 15
+        values = nibbles[0::2] | (nibbles[1::2] << 4)
+    scales = linear.scales.squeeze(1) if linear.kind in ("int8", "fp8") else linear.scales
+    return {f"{name}.weight": values, f"{name}.weight_scale": scales.contiguous()}
+
+
+def float16_above(sizes: Tensor) -> Tensor:
+    """For each, the least float16 that is not smaller. Rounding a tiny scale down could clip its group."""
+    nearest = sizes.half()
+    return (nearest.view(torch.int16) + (nearest < sizes)).view(torch.float16).float()
+
+
+def two_level(scales: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each `count` scales of a row as a float16 [rows, n, 1] times 8-bit integers [rows, n, count]."""
+    grouped = scales.unflatten(1, (-1, count))
+    peaks = grouped.abs().amax(2, keepdim=True)
+    outer = float16_above(peaks / 127 * (1 - 2**-20)).clamp(min=2**-24)
+    return outer, (grouped / outer).round()
 
 
 def unpack_int4(packed: Tensor) -> Tensor:

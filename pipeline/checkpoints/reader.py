@@ -15,8 +15,8 @@ from pipeline.formats import FLOAT, Scheme
 from pipeline.models.feed_forward import Experts
 from pipeline.models.pieces import Norm, Stack
 
-# The type of each kind of weights in the files. Four-bit values are packed in pairs.
-_FILE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8, "nvfp4": torch.uint8}
+# The type of each kind of weights in the files, if it is not int8. A uint8 holds two values.
+_FILE_TYPES = {"fp8": torch.float8_e4m3fn, "int4": torch.uint8, "nvfp4": torch.uint8}
 _REQUANTIZE = "Run `dvc repro -f quantize`."
 # Opening a file parses its whole header, but the pages that were read leave memory only once it is closed.
 _MOST_MAPPED = 256 << 20
@@ -75,7 +75,7 @@ class Checkpoint:
             if values.itemsize == 1 or self.has(f"{name}.weight_scale"):
                 raise self._contradiction(name, "it is quantized")
             return Linear(kind="float", values=values.T if name in self.info.transposed else values, bias=bias)
-        if values.dtype != _FILE_TYPES[scheme.weights]:
+        if values.dtype != _FILE_TYPES.get(scheme.weights, torch.int8):
             raise self._contradiction(name, f"its weight is {values.dtype}")
         scales = self.tensor(f"{name}.weight_scale").float()
         if scheme.weights == "int4":

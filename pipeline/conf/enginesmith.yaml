@@ -14,6 +14,8 @@ quantize:
   kv_cache: none # or fp8
   head: auto # none, int8, int4 or fp8; auto is int8 for integer weights, where the engine takes it, except in GPT-2
   exclude: [] # linear layers to leave alone, such as model.layers.0.mlp.down_proj or "*.o_proj"
+  max_mb: null # for quantize=auto: the closest model whose engine has at most so many MB
+  max_kl: null # for quantize=auto: the smallest model that close; with neither, the size is that of int4
   device: auto # cpu or cuda
   calib:
     source: conf/data/calibration.jsonl # text, JSON Lines, or hf://datasets/<owner>/<name>/<files>

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
 from pipeline import machine
+from pipeline.budget import Packaging
 from pipeline.engines.options import Options
 from pipeline.errors import ConfigError, UnsupportedError
-from pipeline.formats import PRESETS, CheckpointRequirements, Format, Quantization, Scheme
+from pipeline.formats import INT8, PRESETS, CheckpointRequirements, Format, Quantization, Scheme
 from pipeline.limits import Limits
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 STRICT_KL = 1e-4
 WORK = ("calibrate", "build", "open", "requantized", "embedded_text", "export")
-_PLANNING = ("check", "check_model", "max_engine_kl", "own_format")  # what they decide is in the specs
+_PLANNING = ("check", "check_model", "max_engine_kl", "own_format", "packaging")  # what they decide is in the specs
 # A stage's cache key covers what these methods import only if the stage calls them.
 ON_DEMAND = (*WORK, *_PLANNING)
 
@@ -150,7 +151,15 @@ class Engine(ABC, Generic[Options]):
             )
 
     def requirements(self, target: Target[Options]) -> CheckpointRequirements:
-        return CheckpointRequirements()
+        return CheckpointRequirements(choices=(target.recipe.scheme, INT8) if target.recipe.method.search else ())
+
+    def packaging(self, target: Target[Options]) -> Packaging:
+        """Only for an engine that takes `quantize=auto`."""
+        raise NotImplementedError
+
+    def reads_importance(self, options: Options) -> bool:
+        """Whether it rounds the weights itself, by how much each column matters on the calibration text."""
+        return False
 
     def device(self, options: Options) -> str:
         """`cpu` or `cuda`."""

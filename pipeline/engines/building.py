@@ -71,6 +71,7 @@ def build_engine(
         details=details,
         files=hash_files(output),
         notes=(*info.notes, *declared.notes),
+        search=info.search,
     )
     manifest.write(output)
     release_memory()

@@ -10,22 +10,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from pipeline.checkpoints.linear import Linear
 from pipeline.checkpoints.simulation import LayeredSimulation, SimulatedLinear
-from pipeline.models.layered import hidden_states
+from pipeline.models.backward import differentiable
 
 _TOKENS = 128
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")  # the experts of a layer share a format, so they count as one
 _RELATIVE_STEP = {"fp8": 2**-3.5, "nvfp4": 2**-1.5}  # of a floating-point format, averaged over a binade
+_STEP = {"iq4_nl": 14}  # between the values that are used most
 
 
 def layer_losses(model: LayeredSimulation, ids: Sequence[int]) -> list[dict[str, Any]]:
-    """`layer`, its estimated `kl` and its `share` of the sum, worst first. Activation rounding is not counted.
-
-    On the way back each block is loaded and run again, so only the inputs of the others are held.
-    """
+    """`layer`, its estimated `kl` and its `share` of the sum, worst first. Activation rounding is not counted."""
     checkpoint = model.checkpoint
     if not checkpoint.info.schemes:
         return []
@@ -53,16 +50,8 @@ def layer_losses(model: LayeredSimulation, ids: Sequence[int]) -> list[dict[str,
             if isinstance(layer, SimulatedLinear) and name in checkpoint.info.schemes
         ]
 
-    def route(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def run(x: torch.Tensor) -> Any:
-            part = model.load(index)
-            watch_all(part.view)
-            return model.run(part, (x, *args[1:]), {key: one for key, one in kwargs.items() if key != "hidden_states"})
-
-        return recomputed(run, hidden_states(args, kwargs).requires_grad_(), use_reentrant=True)
-
     hooks = watch_all(model.model)
-    with model.routed(route):
+    with differentiable(model, lambda part: watch_all(part.view)):
         logits = model.model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
     logp = logits[0].float().log_softmax(-1)
     labels = torch.multinomial(logp.detach().exp().cpu(), 1, generator=torch.Generator().manual_seed(0))
@@ -80,4 +69,4 @@ def _output_variance(stored: Linear, x: torch.Tensor) -> torch.Tensor:
     if stored.kind in _RELATIVE_STEP:
         return x.square() @ (stored.dequantize().to(x.device) * _RELATIVE_STEP[stored.kind]).square().T / 12
     energy = x.square().unflatten(1, (stored.scales.shape[1], -1)).sum(2)
-    return energy @ stored.scales.to(x.device).square().T / 12
+    return energy @ (stored.scales.to(x.device) * _STEP.get(stored.kind, 1)).square().T / 12

@@ -24,6 +24,7 @@ def judge(
     measured = quality.total is not None
     findings = [_judged(finding, limits) for finding in quality.findings]
     results = [*_fidelity(quality, limits, findings), *findings, *quality.not_run, *_speed(speed, limits)]
+    results += _budget(quality, speed, limits)
     results += judge_tasks(tasks, limits.max_task_drop, _task_blame(quality, results))
     results.append(approved or _no_approved(limits))
     checks = [result for result in results if isinstance(result, Check)]
@@ -113,6 +114,18 @@ def _means(loss: Loss, limits: Thresholds, prefix: str, blame: Blame | None) -> 
         yield _bound(f"{prefix}total.kl", loss.total.kl, limits.max_total_kl, blame)
     if limits.min_total_top1 is not None:
         yield _bound(f"{prefix}total.top1", loss.total.top1, limits.min_total_top1, blame, at_least=True)
+
+
+def _budget(quality: Quality, speed: Speed, limits: Thresholds) -> Iterator[Check]:
+    if limits.max_mb is not None:
+        yield _bound("budget.mb", speed.engine_mb, limits.max_mb, "quantization", "engine_mb against quantize.max_mb")
+    if limits.max_quantization_kl is None:
+        return
+    if quality.quantization is None:
+        yield Check(name="budget.kl", passed=False, reason="quantize.max_kl cannot be checked without a simulation")
+    else:
+        detail = "quantization.kl on the evaluation text, against quantize.max_kl"
+        yield _bound("budget.kl", quality.quantization.kl, limits.max_quantization_kl, "quantization", detail)
 
 
 def _speed(speed: Speed, limits: Thresholds) -> Iterator[Check]:

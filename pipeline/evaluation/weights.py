@@ -138,7 +138,10 @@ def _compare_matrix(
             expected = expected / scale
     spared = any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for pattern in recipe.exclude)
     # The recipe sets the bound, and not the scheme that the checkpoint claims for the module.
-    allowed = allowance(recipe.head_scheme, Method()) if head else allowance(recipe.scheme, recipe.method)
+    scheme = recipe.head_scheme if head else recipe.scheme
+    if recipe.method.search:  # the one recipe that leaves the scheme open
+        scheme = checkpoint.scheme(name)
+    allowed = allowance(scheme, Method() if head and not recipe.method.compensate else recipe.method)
     if stored.kind == "float" or (spared and not head):
         allowed = FLOAT
     yield _compared(name, stored.dequantize(), expected, allowed)

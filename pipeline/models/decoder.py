@@ -195,6 +195,11 @@ class Decoder(_Outline):
         return list(dict.fromkeys(block.mixer.rope for block in self.blocks if block.mixer.rope))
 
     @property
+    def kinds_of_block(self) -> int:
+        """How many differ in more than their weights."""
+        return len({(_pattern(block), block.mixer.window, block.mixer.rope) for block in self.blocks})
+
+    @property
     def smallest_window(self) -> int | None:
         return min((block.mixer.window for block in self.blocks if block.mixer.window), default=None)
 

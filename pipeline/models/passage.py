@@ -40,6 +40,9 @@ class Passage:
         self._batches = batches
         self._folder = folder
 
+    def __len__(self) -> int:
+        return len(self._batches)
+
     def repeat(self, part: Part, batches: int | None = None) -> None:
         """Run a block on its inputs, or on the first of them, for whatever watches it."""
         for number in range(len(self._batches))[:batches]:

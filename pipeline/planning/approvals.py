@@ -13,6 +13,8 @@ from pipeline.goldens.approval import APPROVAL, GOLDENS, Approval, read_approval
 from pipeline.sources.locations import locate
 from pipeline.workspace import TARGET_CONFIGS
 
+_USUAL_HEADS = {"int8": "int8", "int4": "int8", "int4_awq": "int8", "int4_gptq": "int8", "auto": "auto"}
+
 
 def approved_folder(
     name: str,
@@ -77,7 +79,8 @@ def _precision(recipe: Quantization, options: Mapping[str, Any]) -> list[str]:
     parts = [options["name"], recipe.format]
     if recipe.group_size:
         parts.append(f"g{recipe.group_size}")
-    if recipe.head != ("int8" if recipe.format in ("int8", "int4", "int4_awq") else "none"):
+    parts += [f"{bound:g}{unit}" for bound, unit in ((recipe.max_mb, "mb"), (recipe.max_kl, "kl")) if bound]
+    if recipe.head != _USUAL_HEADS.get(recipe.format, "none"):
         parts.append(f"head_{recipe.head}")
     if recipe.kv_cache != "none":
         parts.append(f"kv_{recipe.kv_cache}")

@@ -13,6 +13,7 @@ from pipeline.files import folder_files
 from pipeline.graph import CACHED
 from pipeline.models.family import family_modules
 from pipeline.planning.approvals import approved_folder, stray_goldens
+from pipeline.planning.budgets import resolve_budget
 from pipeline.planning.code import Code, data_digests
 from pipeline.planning.needs import Needs
 from pipeline.planning.pins import Pinned, Pins
@@ -103,10 +104,10 @@ class Keys:
         recipe = self._target.recipe.without_head()
         requirements = self._engine.requirements(self._target)
         libraries = [*_MODELLING, "peft"] if self._merged else [*_MODELLING]
-        if recipe.rounds:
+        if recipe.rounds or recipe.importance:
             device = machine.torch_device(self._config.quantize.device, "quantize.device")
             dtype = self._target.model.dtype if device == "cuda" else "float32"
-            libraries += ["nvidia-modelopt"] if requirements.unified else []
+            libraries += ["nvidia-modelopt"] if requirements.unified and recipe.rounds else []
         else:
             device = "cpu"
             dtype = "float32" if self._merged else "auto"
@@ -121,8 +122,12 @@ class Keys:
         )
 
     def quantize(self) -> specs.QuantizeSpec:
-        key = self._key("quantize", ("torch", *_TOKENIZING))
-        return specs.QuantizeSpec(**key, recipe=self._target.recipe, tokenizer=self._tokenizer)
+        recipe = self._target.recipe
+        kernels = "cpu" if recipe.method.compensate and not recipe.method.search else None  # for the head
+        key = self._key("quantize", ("torch", *_TOKENIZING), kernels=kernels)
+        sources = (self._model.repository, self._merged, self._runtime)
+        budget = resolve_budget(self._target, *sources, self._pins) if recipe.method.search else None
+        return specs.QuantizeSpec(**key, recipe=recipe, tokenizer=self._tokenizer, budget=budget)
 
     def record(self) -> specs.RecordSpec:
         if not self._reference:

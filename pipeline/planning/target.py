@@ -90,6 +90,7 @@ def _recipe(
         )
     safe = preset.scheme in (INT8, INT4) and not model.head_outliers
     automatic: HeadFormat = "int8" if safe and "int8" in capabilities.heads else "none"
+    _check_method(config, model)
     head = automatic if asked.head == "auto" else asked.head
     for key, field, value in (("head", "heads", head), ("kv_cache", "kv_caches", asked.kv_cache)):
         if value not in getattr(capabilities, field):
@@ -119,9 +120,29 @@ def _recipe(
         format=asked.format,
         group_size=_group_size(asked.group_size, name, model, capabilities) if grouped else None,
         kv_cache=asked.kv_cache,
-        head=head,
+        head="auto" if preset.method.search and asked.head == "auto" and safe else head,
         exclude=tuple(sorted(set(asked.exclude))),
+        max_mb=asked.max_mb,
+        max_kl=asked.max_kl,
+        importance=engine(name).reads_importance(options) or None,
     )
+
+
+def _check_method(config: Config, model: Model) -> None:
+    asked = config.quantize
+    method = PRESETS[asked.format].method
+    if method.compensate and Feature.OPAQUE in model.features:
+        raise UnsupportedError(
+            f"quantize={asked.format} needs a described family, and {model.family} is not.", "Use quantize=int4_awq."
+        )
+    if method.search and asked.head == "fp8":
+        raise ConfigError("quantize=auto chooses among integers, and quantize.head is fp8.", "Set it to auto.")
+    for key in ("max_mb", "max_kl"):
+        if getattr(asked, key) and not method.search:
+            raise ConfigError(
+                f"quantize.{key} is set, but quantize={asked.format} has no budget.",
+                f"Set quantize=auto, or quantize.{key}=null.",
+            )
 
 
 def _group_size(asked: int | str, name: str, model: Model, capabilities: Capabilities) -> int:

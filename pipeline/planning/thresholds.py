@@ -58,6 +58,8 @@ def resolve_thresholds(target: Target[Any]) -> Thresholds:
         stretch_noise=routed * _TIPS_IN_A_STRETCH * engine_kl,
         require_approved=gate.require_approved,
         max_task_drop=_TASK_DROP if gate.max_task_drop == "auto" else gate.max_task_drop,
+        max_quantization_kl=recipe.max_kl,
+        max_mb=recipe.max_mb,
         could_be_strict=not (target.options.strict or own_format)
         and "float32" in declared.capabilities_with(target.options).dtypes,
     )
@@ -71,6 +73,11 @@ def _no_tighter(default: float, given: float | str | None) -> float:
 def _refuse_unchecked(target: Target[Any]) -> None:
     """A limit that the user set is never passed over."""
     config = target.config
+    if target.recipe.max_kl and not config.reference.enabled:
+        raise ConfigError(
+            "quantize.max_kl is set, but cannot be checked with reference.enabled=false.",
+            "Switch the reference on, or give the budget as quantize.max_mb.",
+        )
     for key in ("max_total_kl", "min_total_top1", "max_engine_kl", "max_task_drop"):
         if getattr(config.gate, key) in ("auto", None):
             continue

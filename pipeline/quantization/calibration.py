@@ -35,7 +35,9 @@ def quantize_model(
     before it, the factors on its input.
     """
     excluded = [name for name, _ in model.named_modules() if name in excluded]
-    plain = sorted(_unsmoothed(description, unsmoothed) - set(excluded)) if recipe.method.smoothing == "awq" else []
+    plain = (
+        sorted(unsmoothed_modules(description, unsmoothed) - set(excluded)) if recipe.method.smoothing == "awq" else []
+    )
     folds = {}
     # All of one block may be excluded. `_check_coverage` takes the place of ModelOpt's own check.
     with torch.no_grad(), patch.dict(os.environ, MODELOPT_SKIP_WEIGHT_QUANT_CHECK="1"):
@@ -83,7 +85,7 @@ def _kept_in_floats(model: Any, description: Model) -> list[str]:
     return [name for name, module in model.named_modules() if isinstance(module, kinds) and name not in rounded]
 
 
-def _unsmoothed(description: Model, roles: Sequence[str]) -> set[str]:
+def unsmoothed_modules(description: Model, roles: Sequence[str]) -> set[str]:
     """The modules whose input cannot be rescaled."""
     names: set[str] = set()
     for block in description.blocks:

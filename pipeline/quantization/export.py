@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from pipeline.checkpoints.info import FOLDS_FILE, StoredWeights
+from pipeline.checkpoints.info import FOLDS_FILE, IMPORTANCE_FILE, StoredWeights
 from pipeline.checkpoints.shards import write_shards
 from pipeline.console import log
 from pipeline.errors import ArtifactError, InputError
@@ -15,7 +15,8 @@ from pipeline.files import read_json, write_json
 from pipeline.formats import FLOAT
 from pipeline.models.layered_original import LayeredOriginal
 from pipeline.models.loading import end_modules
-from pipeline.quantization.blocks import as_published, quantize_blocks
+from pipeline.quantization.blocks import as_published, narrowed, quantize_blocks
+from pipeline.quantization.ends import head_moments, write_candidates
 from pipeline.quantization.job import CalibrateJob
 from pipeline.quantization.portable import portable_config
 from pipeline.quantization.progress import Finished, Progress
@@ -41,26 +42,34 @@ def calibrate(job: CalibrateJob) -> None:
     stored = replace(stored, ends=end_modules(model.model), model=description)
     with tempfile.TemporaryDirectory(dir=job.output.parent) as scratch:
         progress = Progress(job.progress or Path(scratch))
-        quantize_blocks(job, model, description, progress)
+        passage = quantize_blocks(job, model, description, progress)
+        if job.recipe.method.compensate:
+            write_candidates(job, model, description.described(), progress, head_moments(model, passage))
+        elif job.recipe.importance:
+            importance = {stored.ends[1]: head_moments(model, passage, diagonal=True).energies().cpu()}
+            for index in range(model.layers):
+                importance |= load_file(progress.aside(index))
+            save_file(importance, job.output / IMPORTANCE_FILE)
         _write(job, model, stored, progress)
 
 
 def _write(job: CalibrateJob, model: LayeredOriginal, stored: StoredWeights, progress: Progress) -> None:
     blocks = progress.blocks()
     schemes = {name: scheme for block in blocks for name, scheme in block.schemes.items()}
-    if job.recipe.scheme != FLOAT and not schemes:
+    if job.recipe.scheme != FLOAT and not job.recipe.method.search and not schemes:
         raise ArtifactError("No layer was quantized.", "Check quantize.exclude, or use quantize=none.")
     ends = as_published(model.model, stored.model, model.model.state_dict())
     matrices = [name.removesuffix(".weight") for name, tensor in ends.items() if tensor.ndim == 2]
     once = {tensor.data_ptr(): name for name, tensor in reversed(ends.items())}  # a tied head is left out
-    progress.keep(_ENDS, {name: ends[name] for name in once.values()})
+    kept = {name: ends[name] for name in once.values()}
+    progress.keep(_ENDS, narrowed(kept, stored.model.dtype) if job.recipe.importance else kept)
     parts = [progress.file(name) for name in (_ENDS, *range(model.layers))]
     write_shards(parts, job.output, 10e9 if job.recipe.rounds else 2e9)
     if folds := progress.folds():
         save_file(folds, job.output / FOLDS_FILE)
     config = _write_config(job, model.model, blocks, matrices)
     notes = _unused_note(sorted(model.unused[None] + [name for block in blocks for name in block.unused]))
-    if job.recipe.preset.calibrated:
+    if job.recipe.preset.calibrated or job.recipe.importance:
         notes += _unreached_note(blocks)
     for note in notes:
         log.warning("%s", note)
@@ -76,7 +85,7 @@ def _write_config(job: CalibrateJob, model: Any, blocks: list[Finished], floats:
     model.name_or_path = model.config._name_or_path = ""
     model.config.architectures = [type(model).__name__]
     model.config.to_json_file(path)
-    if job.recipe.rounds:
+    if job.recipe.rounds and not job.recipe.method.search:  # no other program reads a mix of our kinds
         from pipeline.quantization.packing import write_account
 
         write_account(model, [block.packing for block in blocks], floats, job.output)

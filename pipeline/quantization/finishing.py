@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from pipeline.budget import Budget
 from pipeline.checkpoints.info import HEAD_FILE, CheckpointInfo, StoredWeights
+from pipeline.checkpoints.linear import file_tensors
 from pipeline.checkpoints.reader import Checkpoint
-from pipeline.files import copy_files, link_files, read_json, write_json
+from pipeline.files import copy_files, folder_files, link_file, read_json, write_json
 from pipeline.formats import FLOAT, UNIFIED, Quantization
-from pipeline.quantization.head import round_head
+from pipeline.quantization import candidates
+from pipeline.quantization.choosing import write_choice
+from pipeline.quantization.head import round_table
 from pipeline.sources.configs import local_config
 from pipeline.sources.identity import token_settings
 from pipeline.sources.licences import licence_files
@@ -28,11 +32,14 @@ def finish_checkpoint(
     recipe: Quantization,
     tokenizer: Tokenizer,
     end_ids: tuple[int, ...],
+    budget: Budget | None = None,
 ) -> None:
-    """The head's format, the tokenizer, the end tokens, the licences and where the model came from."""
+    """The head's format, the choices within a budget, the tokenizer, the end tokens, the licences and the origin."""
     stored = StoredWeights.read(calibrated)
     tokens = token_settings(local_config(model))
-    link_files(calibrated, output)
+    for name, path in folder_files(calibrated).items():
+        if not name.startswith((candidates.FOLDER, "model") if budget else candidates.FOLDER):
+            link_file(path, output / name)
     tokenizer.write(output)
     licences = []
     for place, source in {"": model, **{f"merged/{uid}/": one for uid, one in enumerate(merged_adapters)}}.items():
@@ -51,14 +58,16 @@ def finish_checkpoint(
     if stored.layout == UNIFIED:
         write_json(output / "config.json", read_json(output / "config.json") | tokens)
         write_json(output / "generation_config.json", {"eos_token_id": list(end_ids)})
-    if recipe.head_scheme != FLOAT:
-        _add_head(Checkpoint(output), recipe)
+    if budget:
+        write_choice(calibrated, output, info, recipe, budget)
+    elif recipe.head_scheme != FLOAT:
+        _add_head(Checkpoint(output), recipe, calibrated / candidates.FOLDER / candidates.HEAD_HESSIAN)
 
 
-def _add_head(checkpoint: Checkpoint, recipe: Quantization) -> None:
+def _add_head(checkpoint: Checkpoint, recipe: Quantization, statistics: Path) -> None:
     info = checkpoint.info
     name = info.ends[1]
     weight = checkpoint.module(checkpoint.ends(*info.ends)[1]).values
-    values, scales = round_head(weight, recipe.head_scheme)
-    save_file({f"{name}.weight": values, f"{name}.weight_scale": scales}, checkpoint.folder / HEAD_FILE)
+    hessian = load_file(statistics)["hessian"] if recipe.method.compensate else None
+    save_file(file_tensors(name, round_table(weight, hessian, recipe.head_scheme)), checkpoint.folder / HEAD_FILE)
     replace(info, recipe=recipe, schemes=info.schemes | {name: recipe.head_scheme}).write(checkpoint.folder)

@@ -1,33 +1,30 @@
-"""Rounds the output head to nearest. ModelOpt would smooth it with the blocks' method, and untie it."""
+"""Rounds the output head, or the embedding. ModelOpt would smooth it with the blocks' method, and untie it."""
 
 import torch
 from torch import Tensor
 
-from pipeline.checkpoints.linear import FP8_MAX
+from pipeline.checkpoints.linear import FP8_MAX, Linear, stack
 from pipeline.formats import Scheme
+from pipeline.quantization.gptq import Factors, round_matrices
 
-_ROWS_AT_ONCE = 8192  # even, since four-bit values are packed by pairs of rows
+_ROWS_AT_ONCE = 8192
 _LARGEST = {"int8": 127, "int4": 7, "fp8": FP8_MAX}
 
 
-def round_head(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """The values and the scales, as ModelOpt would store them."""
-    values = []
-    scales = []
-    for rows in weight.split(_ROWS_AT_ONCE):
-        groups = rows.float().unflatten(1, (-1, scheme.group or rows.shape[1]))
-        peaks = groups.abs().amax(2, keepdim=True)
-        scale = torch.where(peaks > 0, peaks / _LARGEST[scheme.weights], 1.0)
-        values.append(_stored((groups / scale).flatten(1), scheme))
-        scales.append(scale.flatten(1) if scheme.group else scale.flatten())
-    return torch.cat(values), torch.cat(scales)
+@torch.no_grad()
+def round_table(weight: Tensor, hessian: Tensor | None, scheme: Scheme) -> Linear:
+    """By GPTQ, or without a Hessian to nearest."""
+    parts = weight.split(_ROWS_AT_ONCE)
+    if hessian is None or scheme.weights == "fp8":
+        return stack([_to_nearest(rows.float(), scheme) for rows in parts])
+    factors = Factors.of(hessian[None])
+    return stack([round_matrices(rows.float()[None], factors, scheme, signed=True)[0] for rows in parts])
 
 
-def _stored(scaled: Tensor, scheme: Scheme) -> Tensor:
-    if scheme.weights == "fp8":
-        return scaled.to(torch.float8_e4m3fn)
-    integers = scaled.round().to(torch.int8)
-    if scheme.weights == "int8":
-        return integers
-    nibbles = (integers & 15).to(torch.uint8)
-    return nibbles[0::2] | (nibbles[1::2] << 4)
+def _to_nearest(rows: Tensor, scheme: Scheme) -> Linear:
+    groups = rows.unflatten(1, (-1, scheme.group or rows.shape[1]))
+    peaks = groups.abs().amax(2, keepdim=True)
+    scales = torch.where(peaks > 0, peaks / _LARGEST[scheme.weights], 1.0)
+    scaled = (groups / scales).flatten(1)
+    values = scaled.to(torch.float8_e4m3fn) if scheme.weights == "fp8" else scaled.round().to(torch.int8)
+    return Linear(kind=scheme.weights, values=values, scales=scales.flatten(1))

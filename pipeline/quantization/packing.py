@@ -28,6 +28,13 @@ def pack(model: Any, *, join: bool) -> tuple[dict[str, torch.Tensor], dict[str, 
     return tensors, {"formats": formats.call_args.args[0], "account": account}
 
 
+def with_smoothed_integers(record: dict[str, Any], modules: Collection[str], group: int | None) -> dict[str, Any]:
+    """A record of `pack` in which these modules are 4-bit integers. Readers know that layout by AWQ's name."""
+    formats = {f"{name}.quantization": quant_utils.QUANTIZATION_INT4_AWQ for name in modules}
+    groups = {f"{name}.awq_block_size": group for name in modules}
+    return record | {"formats": record["formats"] | formats | groups}
+
+
 def write_account(model: Any, blocks: Sequence[dict[str, Any]], floats: Collection[str], folder: Path) -> None:
     """Write hf_quant_config.json, and add it to config.json. `floats` are the modules outside the blocks."""
     formats = {key: value for block in blocks for key, value in block["formats"].items()}

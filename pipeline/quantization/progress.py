@@ -1,6 +1,7 @@
 """The blocks that a calibration has finished, in a folder from which a later run can go on.
 
 N.safetensors, N.folds    the tensors of block N, and its folds
+N.aside                   what is no part of the model: the importance of its columns, or its candidates
 N.json                    the rest of what is known of it. It is written last, so the block is done once it exists.
 states/                   the hidden states
 """
@@ -26,6 +27,10 @@ class Finished(Record):
     packing: dict[str, Any] = field(default_factory=dict)  # see `packing.pack`
 
 
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, path)
+
+
 class Progress:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,13 +41,24 @@ class Progress:
     def done(self) -> int:
         return next(index for index in count() if not (self._folder / f"{index}.json").exists())
 
-    def add(self, index: int, tensors: dict[str, Tensor], folds: dict[str, Tensor], block: Finished) -> None:
+    def add(
+        self,
+        index: int,
+        tensors: dict[str, Tensor],
+        folds: dict[str, Tensor],
+        aside: dict[str, Tensor],
+        block: Finished,
+    ) -> None:
         self.keep(index, tensors)
+        save_tensors(aside, self.aside(index))
         save_file(folds, self._folder / f"{index}.folds")
         write_json(self._folder / f"{index}.json", block.plain())
 
     def keep(self, name: int | str, tensors: dict[str, Tensor]) -> None:
-        save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, self.file(name))
+        save_tensors(tensors, self.file(name))
+
+    def aside(self, index: int) -> Path:
+        return self._folder / f"{index}.aside"
 
     def file(self, name: int | str) -> Path:
         return self._folder / f"{name}.safetensors"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.budget import Budget
 from pipeline.quantization import export
 from pipeline.quantization.finishing import finish_checkpoint
 from pipeline.quantization.job import CalibrateJob
@@ -16,6 +17,7 @@ def make_checkpoint(
     tokenizer: Tokenizer,
     end_ids: tuple[int, ...],
     calibrate: Callable[[CalibrateJob], None] = export.calibrate,
+    budget: Budget | None = None,
 ) -> None:
     """The recipe of `job` may have a head."""
     with tempfile.TemporaryDirectory(dir=job.output.parent) as scratch:
@@ -28,4 +30,5 @@ def make_checkpoint(
             recipe=job.recipe,
             tokenizer=tokenizer,
             end_ids=end_ids,
+            budget=budget,
         )

@@ -17,4 +17,5 @@ def run(spec: QuantizeSpec, workspace: Workspace) -> None:
             recipe=spec.recipe,
             tokenizer=tokenizer,
             end_ids=configured_end_ids(workspace.path(MODEL), tokenizer, spec.tokenizer),
+            budget=spec.budget,
         )

@@ -13,15 +13,16 @@ from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines import registry
 from pipeline.engines.opening import open_engine
 from pipeline.errors import ArtifactError, InputError, UnsupportedError
-from pipeline.files import read_json
+from pipeline.files import folder_files, read_json
 from pipeline.manifest import read_manifest
 from pipeline.models.family import describe
 from pipeline.models.features import Feature
+from pipeline.quantization.units import model_units
 from pipeline.runtime.runner import Prompt
 from tests.support import tiny
 from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
 from tests.support.targets import REAL_TENSORRT_LLM, TARGETS
-from tests.support.zoo import LIMITS, recipe_for
+from tests.support.zoo import LIMITS, engine_options, recipe_for, target_for
 
 
 @pytest.fixture(params=TARGETS)
@@ -149,10 +150,11 @@ def some(takes, *chosen):
 
 
 def formats_and_families(takes):
-    """Each format on Llama and on experts, and AWQ, which moves the most tensors, on each other kind of block."""
+    """Each format on Llama and on experts, and those that move the most tensors on each other kind of block."""
     blocks = ("phi3", "gpt2", "chatglm", "gemma4_text", "olmo2", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "lfm2")
     cases = [f"{family}-{name}" for family in some(takes, "llama", "qwen2_moe") for name in takes.formats[1:]]
-    return list(dict.fromkeys(cases + [f"{family}-int4_awq" for family in some(takes, *blocks)]))
+    moving = [name for name in ("int4_awq", "auto") if name in takes.formats]
+    return list(dict.fromkeys(cases + [f"{family}-{name}" for family in some(takes, *blocks) for name in moving]))
 
 
 def distance(expected, actual, target, family):
@@ -161,7 +163,16 @@ def distance(expected, actual, target, family):
     return np.median([*map(kl, expected, actual)]) if rounds else kl(expected, actual)
 
 
-STORED_AS = {"int8_sq": "int8", "int4_awq": "int4", "w4a8_awq": "int4"}
+def halfway(zoo, target, model):
+    """`quantize=auto`, with a budget between all of 4 bits and all of 8."""
+    recipe = recipe_for("auto", head="auto")
+    wanted = target_for(model, engine_options(target.engine, dtype="float32", **target.options), recipe)
+    budget = zoo.budget(wanted, model)
+    sizes = [unit.sizes.values() for unit in model_units(wanted.model, recipe, budget)]
+    return replace(recipe, max_mb=(budget.fixed_bytes + sum(min(one) + max(one) for one in sizes) / 2) / 1e6)
+
+
+STORED_AS = {"int8_sq": "int8", "int4_awq": "int4", "int4_gptq": "int4", "w4a8_awq": "int4"}
 
 
 @pytest.mark.parametrize(("target", "case"), each(formats_and_families))
@@ -170,11 +181,18 @@ def test_each_format_is_read_back_as_exported(zoo, target, case):
     if target.options.get("backend") == "tensorrt":
         pytest.skip("this checkpoint layout cannot be simulated")
     head = "int8" if "int8" in target.takes.heads else "none"
-    engine, checkpoint = target.build(zoo, zoo.model(family), recipe_for(name, head=head))
-    limit = target.weights_kl if name in ("int8", "int4", "int4_awq") else target.activations_kl
+    recipe = recipe_for(name, head=head)
+    if recipe.method.search:
+        recipe = halfway(zoo, target, zoo.model(family))
+    engine, checkpoint = target.build(zoo, zoo.model(family), recipe)
+    limit = target.activations_kl if recipe.rounds_activations else target.weights_kl
     with open_engine(engine) as runner:
         assert distance(simulated_logits(checkpoint), runner.score(TEXT), target, family) < limit
     stored = Checkpoint(checkpoint)
+    if recipe.method.search:
+        assert len(set(stored.info.schemes.values())) > 1
+        assert sum(path.stat().st_size for path in folder_files(engine).values()) <= recipe.max_mb * 1e6
+        return
     for linear in (linear for block in stored.model.blocks for linear in block.modules):
         assert stored.module(linear.module).kind == ("float" if linear.keep_float else STORED_AS.get(name, name))
 
@@ -312,14 +330,15 @@ def test_runtime_adapters_equal_unmerged_peft(zoo, target, family):
             ]
 
 
+@pytest.mark.parametrize("name", ["int4_awq", "int4_gptq"])
 @pytest.mark.parametrize(("target", "family"), each(lambda takes: some(takes, "llama", "qwen3_5_moe_text")))
-def test_a_runtime_adapter_over_awq_equals_the_simulation(zoo, target, family):
+def test_a_runtime_adapter_over_smoothing_equals_the_simulation(zoo, target, family, name):
     needs(target, "runtime_lora")
     if not target.takes.attention_sinks:
         pytest.skip("only engines that step through our loop rescale adapters for AWQ")
     model = zoo.model(family)
     adapter = zoo.adapter(model)
-    folder, checkpoint = target.build(zoo, model, recipe_for("int4_awq"), adapters=(adapter,))
+    folder, checkpoint = target.build(zoo, model, recipe_for(name), adapters=(adapter,))
     with open_engine(folder) as runner:
         actual = runner.score(replace(TEXT, adapter=0))
     assert distance(simulated_logits(checkpoint, [adapter]), actual, target, family) < target.weights_kl

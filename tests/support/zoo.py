@@ -11,12 +11,14 @@ from pipeline.engines import registry
 from pipeline.engines.base import Target
 from pipeline.engines.building import build_engine
 from pipeline.files import read_json
-from pipeline.formats import CheckpointRequirements, Quantization
+from pipeline.formats import PRESETS, CheckpointRequirements, Quantization
 from pipeline.limits import Limits
 from pipeline.models.adapting import attach_adapters
 from pipeline.models.family import describe
 from pipeline.models.loading import load_model
 from pipeline.models.stored import stored_config
+from pipeline.planning.budgets import resolve_budget
+from pipeline.planning.pins import Pins
 from pipeline.planning.presets import DEFAULTS, PACKAGED
 from pipeline.quantization.export import calibrate
 from pipeline.quantization.job import CalibrateJob
@@ -37,7 +39,7 @@ def engine_options(name, **changes):
 
 def recipe_for(format="none", **changes):
     return Quantization(
-        **{"format": format, "group_size": 32 if "4" in format and format != "nvfp4" else None} | changes
+        **{"format": format, "group_size": 32 if PRESETS[format].scheme.takes_group_size else None} | changes
     )
 
 
@@ -94,7 +96,7 @@ class Zoo:
         loaded = attach_adapters(load_model(model, "float32"), adapters)
         return OriginalRunner(loaded, end_ids(model, import_tokenizer(model)))
 
-    def checkpoint(self, model, recipe, requirements=None, merged=()):
+    def checkpoint(self, model, recipe, requirements=None, merged=(), budget=None):
         requirements = requirements or CheckpointRequirements()
 
         def make(folder):
@@ -106,12 +108,18 @@ class Zoo:
                 windows=tiny.token_rows([32] * 4, seed=7),
                 merged_adapters=merged,
                 requirements=requirements,
-                dtype=requirements.dtype or ("float32" if recipe.without_head().rounds or merged else "auto"),
+                dtype=requirements.dtype
+                or ("float32" if recipe.without_head().rounds or recipe.importance or merged else "auto"),
             )
             step = calibrate if requirements.unified else registry.engine(requirements.layout).calibrate
-            make_checkpoint(job, tokenizer, end_ids(model, tokenizer), step)
+            make_checkpoint(job, tokenizer, end_ids(model, tokenizer), step, budget)
 
-        return self._once("checkpoint", (model, recipe, requirements.plain(), merged), make)
+        return self._once("checkpoint", (model, recipe, requirements.plain(), merged, budget), make)
+
+    def budget(self, target, model, adapters=()):
+        pins = Pins({}, self.root / "memo")
+        runtime = [pins.repository(str(folder), None, "adapter_model").repository for folder in adapters]
+        return resolve_budget(target, pins.repository(str(model), None, "model").repository, (), runtime, pins)
 
     def build(self, engine, model, recipe=None, adapters=(), merged=(), limits=LIMITS, **changes):
         """Returns (engine folder, checkpoint folder). Strict precision unless `dtype` is given."""
@@ -124,7 +132,8 @@ class Zoo:
         assert options.dtype in ("auto", *takes.dtypes), "configure would refuse this engine.dtype"
         declared.check_model(target.model, limits, takes)
         declared.check(target)
-        checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged)
+        budget = self.budget(target, model, adapters) if recipe.method.search else None
+        checkpoint = self.checkpoint(model, recipe, declared.requirements(target), merged, budget)
         key = (checkpoint, options, limits, adapters)
         folder = self._once("engine", key, lambda out: build_engine(checkpoint, out, options, limits, adapters))
         return folder, checkpoint

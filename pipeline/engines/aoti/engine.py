@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipeline import machine
+from pipeline.budget import Packaging
 from pipeline.engines.base import Capabilities, Engine, Footprint, Missing, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import UnsupportedError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from pipeline.runtime.runner import Runner
 
 MOST_ROWS = 512
+_PROGRAM_BYTES = 4_000_000
 _OLDEST_SM = 80
 _OLDEST_FP8_SM = 89
 
@@ -95,6 +97,20 @@ class Aoti(Engine[Options]):
             return Footprint(weights=number * target.model.parameters, cache_number=number, library=3e8)
         cache = 1 if target.recipe.kv_cache == "fp8" else number
         return Footprint(weights=size, cache_number=cache, reserves_cache=True, library=1.5e9)
+
+    def packaging(self, target: Target[Options]) -> Packaging:
+        decoder = target.model.described()
+        programs = decoder.kinds_of_block
+        if self.device(target.options) == "cuda":  # a prefill and a decode for each mix of two widths
+            mixes = max(2 ** (len(block.products) + 2 * bool(block.experts)) for block in decoder.blocks)
+            programs = 2 * min(decoder.layers, programs * mixes)
+        return Packaging(
+            fused=("qkv", "gate_up"),
+            scale_bytes=4,
+            float_bytes=4 if target.options.compute_type(target.model) == "float32" else 2,
+            block_bytes=2_000,
+            other_bytes=(programs + 1) * _PROGRAM_BYTES,
+        )
 
     def toolchain(self, options: Options) -> dict[str, str]:
         kernels = ["triton"] if self.device(options) == "cuda" else []

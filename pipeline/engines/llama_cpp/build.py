@@ -1,6 +1,7 @@
 """Writes the GGUF file, and one more for each run-time adapter."""
 
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pipeline.engines.jobs import BuildJob
 from pipeline.engines.llama_cpp.adapters import convert_adapters, keep_gains
 from pipeline.engines.llama_cpp.engine import ADAPTER_FILE, MODEL_FILE, Options
 from pipeline.engines.llama_cpp.folding import RowGains
+from pipeline.engines.llama_cpp.importance import importance_matrix
 from pipeline.engines.llama_cpp.layout import LAYOUTS, require_head, rounds_yarn_ramp
 from pipeline.engines.llama_cpp.library import Model, quantize, tensor_types, thread_count
 from pipeline.engines.llama_cpp.metadata import rope_divisors, write_metadata
@@ -25,11 +27,10 @@ from pipeline.engines.llama_cpp.names import (
     linear_names,
     norm_name,
 )
-from pipeline.engines.llama_cpp.tensors import add_floats, add_linear, writing
+from pipeline.engines.llama_cpp.tensors import TYPES, add_floats, add_linear, writing
 from pipeline.engines.llama_cpp.vocabulary import Vocabulary
+from pipeline.formats import FLOAT
 from pipeline.models.pieces import Norm
-
-_FILE_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def build(job: BuildJob[Options]) -> dict[str, Any]:
@@ -49,8 +50,16 @@ def build(job: BuildJob[Options]) -> dict[str, Any]:
             _write_model(Path(scratch, MODEL_FILE), checkpoint, gains, vocabulary, options.float_type)
             with working(f"Quantizing to {options.gguf_type} with llama.cpp"):
                 threads = thread_count(options.thread_limit())
+                importance = importance_matrix(checkpoint, gains) if checkpoint.info.recipe.importance else {}
                 # The kernel of llama.cpp's usual head rounds 256 inputs to one scale, which costs GPT-2 a KL of 0.33.
-                quantize(Path(scratch, MODEL_FILE), path, options.gguf_type, threads, float_head=decoder.head_outliers)
+                quantize(
+                    Path(scratch, MODEL_FILE),
+                    path,
+                    options.gguf_type,
+                    importance,
+                    threads,
+                    float_head=decoder.head_outliers,
+                )
     if job.adapters:
         keep_gains(gains, job.output)
         files = [folder / ADAPTER_FILE for folder in job.adapters]
@@ -70,7 +79,8 @@ def _write_model(path: Path, checkpoint: Checkpoint, gains: RowGains, vocabulary
     info = checkpoint.info
     decoder = info.model.described()
     layout = LAYOUTS[decoder.family]
-    mostly = _FILE_TYPES.get(info.recipe.scheme.weights, float_type)
+    kinds = Counter(scheme.weights for scheme in info.schemes.values())
+    mostly = float_type if info.recipe.scheme == FLOAT else TYPES[kinds.most_common(1)[0][0]]
     with writing(path, layout.name) as writer:
         writer.add_type(gguf.GGUFType.MODEL)
         writer.add_name(vocabulary.model_name(info.origin.source.rpartition("/")[2]))

@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from pipeline.budget import Packaging
 from pipeline.engines.base import Capabilities, Engine, Footprint, OwnFormat, Target
 from pipeline.engines.llama_cpp.layout import LAYOUTS, rounds_yarn_ramp
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError, UnsupportedError
-from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements
+from pipeline.formats import FLOAT, INT4, INT8, CheckpointRequirements, Scheme
 from pipeline.limits import Limits
 from pipeline.models.decoder import Block, Model
 from pipeline.models.features import Feature
@@ -29,6 +30,12 @@ ADAPTER_FILE = "adapter.gguf"
 FIRST_ADAPTER = f"lora/0/{ADAPTER_FILE}"
 MODELFILE = "Modelfile"
 BLOCK = 32  # columns that share a scale in Q8_0 and Q4_0
+_CHOICES = (  # of `quantize=auto`, beside 4-bit integers
+    Scheme(weights="iq4_nl", group=BLOCK),
+    Scheme(weights="int5", group=BLOCK),
+    Scheme(weights="int6", group=16),
+    Scheme(weights="int8", group=BLOCK),
+)
 _MAX_SEQUENCES = 256  # LLAMA_MAX_SEQ
 GgufType = Literal[
     "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS",
@@ -39,6 +46,7 @@ GgufType = Literal[
 class Options(EngineOptions):
     gguf_type: GgufType | None
     flash_attention: bool | Auto
+    importance_matrix: bool = False
 
     @property
     def float_type(self) -> str:
@@ -98,8 +106,28 @@ class LlamaCpp(Engine[Options]):
     def requirements(self, target: Target[Options]) -> CheckpointRequirements:
         if not target.recipe.rescales_inputs:
             return CheckpointRequirements()
-        roles = (role for block in target.model.blocks for role in unfoldable_roles(block))
-        return CheckpointRequirements(unsmoothed=tuple(dict.fromkeys(roles)))
+        method = target.recipe.method
+        roles = (role for block in target.model.blocks for role in unfoldable_roles(block, method.compensate))
+        choices = (target.recipe.scheme, *_CHOICES) if method.search else ()
+        return CheckpointRequirements(unsmoothed=tuple(dict.fromkeys(roles)), choices=choices)
+
+    def packaging(self, target: Target[Options]) -> Packaging:
+        layout = LAYOUTS[target.model.family]
+        return Packaging(
+            fused=layout.fused,
+            scale_bytes=2,
+            float_bytes=4 if target.options.float_type == "F32" else 2,
+            tied_copies=2 if "output" in layout.required else 1,
+            block_bytes=2_000,
+            other_bytes=10_000,
+            tokenizer_copies=2,
+            token_bytes=8,
+            adapter_copies=3 if target.options.float_type == "F32" else 2,
+        )
+
+    def reads_importance(self, options: Options) -> bool:
+        """Q8_0 has no search that it could steer."""
+        return options.importance_matrix and options.gguf_type not in (None, "Q8_0")
 
     def footprint(self, target: Target[Options], size: float) -> Footprint:
         if name := target.options.gguf_type:
@@ -178,14 +206,17 @@ class LlamaCpp(Engine[Options]):
         return write_modelfile(folder, manifest)
 
 
-def unfoldable_roles(block: Block) -> list[str]:
-    """The graph has no multiply for AWQ's scales, so each must fold into the norm or the rows that make the input."""
+def unfoldable_roles(block: Block, by_value_head: bool) -> list[str]:
+    """The graph has no multiply for smoothing, so each factor must fold into the norm or the rows that make the input.
+
+    `by_value_head` says that query heads which share a value head share their factors too.
+    """
     mixer = block.mixer
     normed = {projection for siblings in block.siblings if siblings.norm for projection in siblings.modules}
     roles = [role for role, projections in block.products.items() if projections.modules[0] not in normed]
     foldable = []
     # With fewer key heads, one row of v would feed several columns of o.
-    if isinstance(mixer, Attention) and mixer.heads == mixer.kv_heads and not mixer.v_norm:
+    if isinstance(mixer, Attention) and (by_value_head or mixer.heads == mixer.kv_heads) and not mixer.v_norm:
         foldable.append("o")
     if "gate" in block.linears:  # without one, the activation lies between up and down
         foldable.append("down")

@@ -43,11 +43,13 @@ class RowGains:
                 module = projections.modules[0]
                 if (scale := checkpoint.optional(f"{module}.pre_quant_scale")) is None:
                     continue
-                if role not in _SOURCES or role in unfoldable_roles(block):
+                if role not in _SOURCES or role in unfoldable_roles(block, checkpoint.info.recipe.method.compensate):
                     raise ArtifactError(
                         f"{module} has a smoothing scale that llama.cpp cannot apply.",
                         "Run `dvc repro` with engine=llama_cpp, so that the checkpoint is made for it.",
                     )
+                if role == "o" and isinstance(block.mixer, Attention):
+                    scale = scale.view(block.mixer.kv_heads, -1, block.mixer.value_dim)[:, 0].flatten()
                 gains[f"{layer}.{_SOURCES[role]}"] = scale.numpy()
             attention = block.mixer
             if not isinstance(attention, Attending) or ((head := _query_gains(decoder, attention)) == 1).all():
@@ -89,9 +91,18 @@ class RowGains:
         gain = self._row_gains(role, layer)
         return values if gain is None else values / torch.from_numpy(gain)[:, None]
 
+    def columns(self, values: Tensor, role: str, layer: int) -> Tensor:
+        """A number for each column, in the order that `linear` gives them."""
+        order = self._column_order(role, layer)
+        return values if order is None else values[order]
+
     def delta(self, delta: Delta, role: str, layer: int) -> Delta:
         """Its input now arrives smoothed, and its output must be scaled and ordered as the layer's is."""
-        a = delta.a / self.gains.get(f"{layer}.{(_SOURCES | _NORM_SOURCES).get(role)}", 1)
+        a = delta.a
+        if (gain := self.gains.get(f"{layer}.{(_SOURCES | _NORM_SOURCES).get(role)}")) is not None:
+            if role == "o" and isinstance(mixer := self.decoder.blocks[layer].mixer, Attention):
+                gain = gain.reshape(mixer.kv_heads, -1).repeat(mixer.heads // mixer.kv_heads, 0).reshape(-1)
+            a = a / gain
         b = delta.b
         if (gain := self._row_gains(role, layer)) is not None:
             b = b * gain[:, None]
@@ -149,5 +160,5 @@ def _with_columns(stored: Linear, order: Tensor) -> Linear:
     """`order` moves whole blocks, if the scales are by groups."""
     scales = stored.scales
     if scales is not None and scales.shape[1] > 1:
-        scales = scales[:, order[::BLOCK] // stored.group_size]
+        scales = scales[:, order[:: min(BLOCK, stored.group_size)] // stored.group_size]
     return replace(stored, values=stored.values[:, order], scales=scales)

@@ -4,11 +4,13 @@ import ctypes
 import os
 import weakref
 from collections import Counter, deque
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import llama_cpp
+import numpy as np
 import psutil
 
 from pipeline import machine
@@ -44,11 +46,18 @@ def thread_count(limit: int | None) -> int:
     return limit or min(machine.cores(), psutil.cpu_count(logical=False) or machine.cores())
 
 
-def quantize(source: Path, output: Path, gguf_type: str, threads: int, *, float_head: bool) -> None:
+def quantize(
+    source: Path, output: Path, gguf_type: str, importance: Mapping[str, np.ndarray], threads: int, *, float_head: bool
+) -> None:
     _start()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{gguf_type}")
     params.nthread = threads
+    if importance:
+        entry = llama_cpp.llama_model_imatrix_data
+        floats = ctypes.POINTER(ctypes.c_float)
+        entries = [entry(name.encode(), one.ctypes.data_as(floats), one.size) for name, one in importance.items()]
+        params.imatrix = (entry * (len(entries) + 1))(*entries)  # the last, with no name, ends the list
     if float_head:
         params.output_tensor_type = params.token_embedding_type = llama_cpp.GGML_TYPE_F16
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params)):

@@ -1,4 +1,4 @@
-"""Writes tensors to a GGUF file. Integers go into Q8_0 and Q4_0 blocks as they are."""
+"""Writes tensors to a GGUF file. Integers go into its blocks as they are."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType
 
-from pipeline.checkpoints.linear import Linear
+from pipeline.checkpoints.linear import IQ4_NL_VALUES, Linear, two_level
 from pipeline.engines.llama_cpp.engine import BLOCK
 from pipeline.errors import ArtifactError
 
+TYPES = {"int8": "Q8_0", "int6": "Q6_K", "int5": "Q5_0", "int4": "Q4_0", "iq4_nl": "IQ4_NL"}
+_IQ4_NL_CODES = np.searchsorted(IQ4_NL_VALUES, np.arange(256, dtype=np.uint8).view(np.int8)).astype(np.uint8)  # by byte
 _TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -38,17 +40,45 @@ def add_linear(writer: gguf.GGUFWriter, name: str, stored: Linear, float_type: s
     if stored.scales is None:
         add_floats(writer, f"{name}.weight", stored.values.reshape(*rows, -1), float_type)
     else:
-        integers = stored.values.numpy().reshape(len(stored.values), -1, BLOCK)
-        if stored.kind == "int4":
-            # Offset by 8. Byte i of a block holds element i in its low nibble and element i + 16 in its high one.
-            nibbles = (integers + 8).view(np.uint8)
-            integers = nibbles[..., : BLOCK // 2] | (nibbles[..., BLOCK // 2 :] << 4)
-        scales = stored.scales.repeat_interleave(stored.group_size // BLOCK, 1)
-        blocks = np.concatenate([_float_bytes(name, scales[..., None], "F16"), integers.view(np.uint8)], axis=2)
-        kind = {"int8": GGMLQuantizationType.Q8_0, "int4": GGMLQuantizationType.Q4_0}[stored.kind]
-        writer.add_tensor(f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=kind)
+        blocks = _q6_k(name, stored.values.numpy(), stored.scales) if stored.kind == "int6" else _blocks(name, stored)
+        writer.add_tensor(
+            f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=GGMLQuantizationType[TYPES[stored.kind]]
+        )
     if stored.bias is not None:
         add_floats(writer, f"{name}.bias", stored.bias.reshape(rows))
+
+
+def _blocks(name: str, stored: Linear) -> np.ndarray:
+    """uint8 [rows, blocks, bytes]: each block's scale, and then its integers."""
+    assert stored.scales is not None
+    integers = stored.values.numpy().reshape(len(stored.values), -1, BLOCK)
+    if stored.kind == "int8":
+        fields = [integers.view(np.uint8)]
+    elif stored.kind == "int5":
+        codes = (integers + 16).view(np.uint8)
+        fields = [np.packbits(codes >> 4, axis=-1, bitorder="little"), _nibbles(codes)]
+    elif stored.kind == "iq4_nl":
+        fields = [_nibbles(_IQ4_NL_CODES[integers.view(np.uint8)])]
+    else:
+        fields = [_nibbles((integers + 8).view(np.uint8))]
+    scales = stored.scales.repeat_interleave(stored.group_size // BLOCK, 1)
+    return np.concatenate([_float_bytes(name, scales[..., None], "F16"), *fields], axis=2)
+
+
+def _q6_k(name: str, integers: np.ndarray, scales: torch.Tensor) -> np.ndarray:
+    """A block of 256 has the low four bits of each half, the high two of each half, 16 scales, and their scale."""
+    halves = (integers + 32).view(np.uint8).reshape(len(integers), -1, 2, 128)
+    quarters = (halves >> 4).reshape(*halves.shape[:3], 4, 32)
+    high = np.bitwise_or.reduce(quarters << np.arange(0, 8, 2, dtype=np.uint8)[:, None], axis=3)
+    outer, inner = two_level(scales, 16)
+    fields = (_nibbles(halves), high, inner.to(torch.int8).numpy().view(np.uint8), _float_bytes(name, outer, "F16"))
+    return np.concatenate([field.reshape(*halves.shape[:2], -1) for field in fields], axis=2)
+
+
+def _nibbles(codes: np.ndarray) -> np.ndarray:
+    """The low four bits of each. The first half of the last axis goes into low nibbles, and the second into high."""
+    first, second = np.split(codes, 2, axis=-1)
+    return (first & 15) | (second << 4)
 
 
 def _float_bytes(name: str, values: torch.Tensor, float_type: str) -> np.ndarray:

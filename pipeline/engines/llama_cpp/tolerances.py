@@ -49,7 +49,7 @@ def default_engine_kl(target: Target[Any]) -> float:
     if target.model.head_outliers and target.recipe.head != "none":
         return 0.12
     # These kernels round 256 inputs to one scale. Their worst 16 positions measure up to 0.092, on GPT-2 in Q3_K_S.
-    if re.search("_K|_XS", target.options.gguf_type or ""):
+    if re.search("_K|_XS", target.options.gguf_type or "") or target.recipe.method.search:
         return 0.03
     if target.recipe.rounds or target.options.gguf_type:
         return 0.015

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline import machine
+from pipeline.budget import Packaging
 from pipeline.engines.base import Capabilities, Engine, Footprint, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
@@ -97,6 +98,16 @@ class OpenVino(Engine[Options]):
         """The CPU plugin lays the weights out anew."""
         cache = {"f32": 4, "f16": 2, "u8": 1}[target.options.properties()["KV_CACHE_PRECISION"]]
         return Footprint(weights=size, mapped=size, cache_number=cache)
+
+    def packaging(self, target: Target[Options]) -> Packaging:
+        floats = 4 if target.options.strict else 2
+        model = target.model.described()
+        # The XML has about 700 bytes for each node.
+        graph = max(45_000 + 10_000 * len(block.norms) + 60_000 * bool(block.experts) for block in model.blocks)
+        graph += 40_000 * model.recurrent + 20_000 * bool(model.layer_inputs) + 30_000 * bool(target.runtime_adapters)
+        return Packaging(
+            fused=("qkv", "gate_up"), scale_bytes=4, float_bytes=floats, block_bytes=graph, other_bytes=80_000
+        )
 
     def kernels(self, options: Options) -> dict[str, str]:
         return {"attention": "paged"} if options.paged_attention else {}

@@ -36,7 +36,7 @@ class TensorRtLlm(Engine[Options]):
     capabilities = Capabilities(
         features=frozenset().union(*FAMILIES.values()),
         families=FAMILIES,
-        named_formats=("none", "int8", "int4", "int4_awq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"),
+        named_formats=("none", "int8", "int4", "int4_awq", "int4_gptq", "int8_sq", "fp8", "w4a8_awq", "nvfp4"),
         kv_caches=("none", "fp8"),
         group_sizes=(128, 64),
         dtypes=("float32", "float16", "bfloat16"),
@@ -48,12 +48,16 @@ class TensorRtLlm(Engine[Options]):
     def capabilities_with(self, options: Options) -> Capabilities:
         if backend_of(options) == "tensorrt":
             return replace(
-                self.capabilities, families=ON_TENSORRT, prompt_table=options.max_prompt_embedding_table_size > 0
+                self.capabilities,
+                families=ON_TENSORRT,
+                # Its checkpoint comes from TensorRT-LLM's own quantizer.
+                named_formats=tuple(name for name in self.capabilities.named_formats if name != "int4_gptq"),
+                prompt_table=options.max_prompt_embedding_table_size > 0,
             )
         return replace(
             self.capabilities,
             families=ON_PYTORCH,
-            named_formats=("none", "int4_awq", "fp8", "w4a8_awq", "nvfp4"),
+            named_formats=("none", "int4_awq", "int4_gptq", "fp8", "w4a8_awq", "nvfp4"),
             dtypes=("float16", "bfloat16"),
             prompt_table=False,
         )
@@ -128,7 +132,7 @@ class TensorRtLlm(Engine[Options]):
         if backend_of(options) == "pytorch":
             # This backend computes in whatever type the checkpoint's config names. It loads the scales of an
             # NVFP4 cache only, and gives an FP8 cache a scale of 1.
-            return CheckpointRequirements(dtype=dtype, kv_scales="one")
+            return CheckpointRequirements(dtype=dtype, kv_scales="one", signed_scales=False)
         settings = {
             "command": list(options.command),
             "tensor_parallel": options.tensor_parallel,

@@ -16,6 +16,7 @@ ALGORITHMS = {
     "int8": "W8A16",
     "int4": "W4A16",
     "int4_awq": "W4A16_AWQ",
+    "int4_gptq": "W4A16_AWQ",  # the same layout: smoothed inputs, and groups with no zero point
     "int8_sq": "W8A8_SQ_PER_CHANNEL",
     "fp8": "FP8",
     "w4a8_awq": "W4A8_AWQ",
@@ -52,7 +53,7 @@ def _check_declaration(found: dict[str, Any], recipe: Quantization) -> None:
         "quant_algo": ALGORITHMS[recipe.format],
         "kv_cache_quant_algo": "FP8" if recipe.kv_cache == "fp8" else None,
     }
-    if recipe.method.smoothing == "awq":
+    if recipe.method.smoothing in ("awq", "pivots"):
         wanted["group_size"] = recipe.group_size
     for key, value in wanted.items():
         if found.get(key) != value:

@@ -1,0 +1,1 @@
+format: int4_gptq
