@@ -11,6 +11,8 @@ quantize:
   kv_cache: none
   head: auto
   exclude: []
+  max_mb: null
+  max_kl: null
   device: auto
   calib:
     source: conf/data/calibration.jsonl

@@ -28,7 +28,7 @@ from pipeline.results import Quality, Verdict
 from pipeline.stages import configure
 from pipeline.workspace import CONF, PARAMS, QUALITY, UNNAMED, VERDICT
 
-FORMATS = ("none", "int8", "int4", "int4_awq")
+FORMATS = ("none", "int8", "int4", "int4_awq", "int4_gptq", "auto")
 BUILDS = [
     *(f"{engine}:{name}" for name in FORMATS for engine in ("openvino", "aoti", "llama_cpp")),
     "aoti:fp8",

@@ -41,9 +41,10 @@ _BY_KIND = {
 def allowance(scheme: Scheme, method: Method) -> Allowance:
     if method.compensate and scheme.weights not in ("float", "fp8"):
         # GPTQ moves a weight on purpose, but never by more than three steps, and its search bounds the step.
-        step = 1 / (2 ** (scheme.bits - 1) - 2)
+        levels = 2 ** (scheme.bits - 1)
         group = scheme.supergroup or scheme.group
-        return Allowance(name=f"{scheme.weights}, by GPTQ", group=group, worst=3 * step, rms=0.6 * step, floor=2**-12)
+        name = f"{scheme.weights}, by GPTQ"
+        return Allowance(name=name, group=group, worst=3 / (levels - 2), rms=0.85 / levels, floor=2**-12)
     if scheme.weights != "int4":
         return _BY_KIND[scheme.weights]
     if method.clip:

@@ -17,10 +17,16 @@ class Axis:
     @classmethod
     def linear(cls, label: str, values: Sequence[float]) -> Self:
         """From zero, in at most five round steps."""
-        top = max(values) or 1
-        unit = 10 ** math.floor(math.log10(top / 5))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if top <= 5 * unit * factor)
-        return cls(label, [step * index for index in range(math.ceil(top / step) + 1)])
+        return cls.around(label, [0, max(values) or 1])
+
+    @classmethod
+    def around(cls, label: str, values: Sequence[float]) -> Self:
+        """From below the least to above the greatest, in about five round steps."""
+        low = min(values)
+        span = max(values) - low or 1
+        unit = 10 ** math.floor(math.log10(span / 5))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if span <= 5 * unit * factor)
+        return cls(label, [step * index for index in range(math.floor(low / step), math.ceil((low + span) / step) + 1)])
 
     @classmethod
     def decades(cls, label: str, values: Sequence[float]) -> Self:

@@ -14,6 +14,7 @@ from pipeline.goldens.replay import Replay
 from pipeline.manifest import Manifest
 from pipeline.reporting.charts import Axis
 from pipeline.reporting.rendering import render
+from pipeline.reporting.widths import Widths
 from pipeline.results import Quality, Speed, Verdict
 from pipeline.runtime.runner import BASE
 from pipeline.tasks.pairing import Pairs
@@ -53,6 +54,7 @@ class Pair:
 
 
 def report_page(report: Report) -> str:
+    search = report.manifest.search
     curves: dict[str, list[tuple[float, float]]] = {}
     for row in report.kl_plot:
         curves.setdefault(row["comparison"], []).append((row["percentile"], row["kl"]))
@@ -65,6 +67,7 @@ def report_page(report: Report) -> str:
         flips_shown=_FLIPS_SHOWN,
         layers=report.layer_plot[:_LAYERS_SHOWN],
         sparing=sparing(report.layer_plot, report.manifest.recipe.exclude),
+        widths=Widths.of(search, report.quality, report.speed) if search else None,
         answers=list(_answers(report)),
         changes=list(_changes(report)),
         conversation=read_conversation(report.golden),

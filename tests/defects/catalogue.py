@@ -135,7 +135,7 @@ WEIGHTS = [
                     *after_export("layer.mlp.up_proj.weight[3].zero_()"), "weights.modules"),
     of_quantization("a norm is off by a twentieth", "openvino", "calibrate",
                     *after_export("layer.input_layernorm.weight.mul_(1.05)"), "weights.modules"),
-    of_quantization("the head is rounded down", "openvino", "quantize", "quantization.head:_stored",
+    of_quantization("the head is rounded down", "openvino", "quantize", "quantization.head:_to_nearest",
                     ("scaled.round()", "scaled.floor()"), "weights.modules"),
     of_quantization("the checkpoint has another RoPE base", "openvino", "calibrate",
                     "quantization.portable:portable_config",
@@ -151,7 +151,17 @@ WEIGHTS = [
     Defect("llama.cpp quantizes a file without a layer", "gguf_type", "build", f"{LLAMA_CPP}.tensors:add_linear",
            ("(*rows, -1), float_type", '(*rows, -1) * (name != "blk.1.ffn_down"), float_type'), "weights.engine"),
     Defect("llama.cpp is asked for another type", "gguf_type", "build", f"{LLAMA_CPP}.build:build",
-           ("path, options.gguf_type,", 'path, "Q4_1",'), "weights.type"),
+           ("options.gguf_type, importance", '"Q4_1", importance'), "weights.type"),
+]
+SEARCH = [
+    of_quantization("smoothing reaches no norm", "auto", "calibrate", "quantization.smoothing:fold_into_norm",
+                    ("norm.offset) * factors", "norm.offset) * 1"), "weights.modules"),
+    of_quantization("GPTQ loses a column", "auto", "calibrate", "quantization.gptq:_integers",
+                    ("    return integers", "    integers[:, -1] = 0\n    return integers"), "weights.modules"),
+    of_quantization("the search is too hopeful", "auto", "quantize", "quantization.choosing:_place",
+                    ("[: last + 1] * KL_MARGIN", "[: last + 1] / 3"), "budget.kl"),
+    Defect("the fifth bits are in another order", "auto", "build", f"{LLAMA_CPP}.tensors:_blocks",
+           ('bitorder="little"', 'bitorder="big"'), "engine.kl"),
 ]
 ADAPTERS = [
     Defect("the adapter is dropped", "openvino", "golden", f"{COMPILED}._choose",
@@ -188,4 +198,4 @@ EXPERTS = [
            ("in experts.routed:", "in map(experts.expert, (1, 0, *range(2, experts.count))):"), "engine.kl"),
 ]
 # fmt: on
-DEFECTS = [*GENERATION, *TEXT, *FAR_POSITIONS, *WEIGHTS, *ADAPTERS, *EXPERTS]
+DEFECTS = [*GENERATION, *TEXT, *FAR_POSITIONS, *WEIGHTS, *SEARCH, *ADAPTERS, *EXPERTS]
