@@ -28,6 +28,7 @@ from pipeline.runtime.runner import Prompt
 from pipeline.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.comparing import GREEDY, PROMPTS, TEXT, beams, kl, simulated_logits
+from tests.support.genai import genai_answers
 from tests.support.targets import TARGETS
 from tests.support.zoo import LIMITS, engine_options, recipe_for, target_for
 
@@ -201,13 +202,11 @@ def test_what_cannot_be_built_is_refused_by_name(zoo, family, changes, name, opt
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_openvino_genai_runs_the_file_alone(zoo, family, tmp_path):
-    genai, openvino = pytest.importorskip("openvino_genai"), pytest.importorskip("openvino")
     model = zoo.model(family)
     alone = shutil.copy(TARGET.build(zoo, model, dtype="auto")[0] / "model.gguf", tmp_path)
-    pipeline = genai.LLMPipeline(alone, "CPU", INFERENCE_PRECISION_HINT="f32", KV_CACHE_PRECISION="f32")
-    ids = openvino.Tensor(np.array([PROMPTS[1].ids], np.int64))
-    result = pipeline.generate(ids, max_new_tokens=GREEDY.max_new_tokens)
-    assert [result.tokens] == beams(zoo.original(model), PROMPTS[1:2], GREEDY)
+    properties = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+    answers = genai_answers(alone, [PROMPTS[1].ids], GREEDY.max_new_tokens, **properties)
+    assert answers == beams(zoo.original(model), PROMPTS[1:2], GREEDY)
 
 
 def test_llama_cpps_own_program_continues_a_prompt_with_the_adapter(zoo):

@@ -11,9 +11,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-import numpy as np
 import openvino as ov
-import openvino_genai
 import pytest
 from safetensors import safe_open
 
@@ -30,6 +28,7 @@ from pipeline.serving.client import Query, Server
 from pipeline.text.chats import Chat
 from pipeline.text.tokenizer import Tokenizer
 from tests.support import tiny
+from tests.support.genai import genai_answers
 from tests.support.zoo import recipe_for
 
 QUESTION = tiny.sentences(1, seed=4)[0]
@@ -68,10 +67,11 @@ def test_genai_gives_our_text_on_both_backends(zoo, tmp_path, family):
     text = Tokenizer.read(folder).decode(answer)
     assert caveats == []
     for backend in ("SDPA", "PA"):
-        pipeline = openvino_genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND=backend, INFERENCE_PRECISION_HINT="f32")
-        assert pipeline.generate(ov.Tensor(np.array([ids])), max_new_tokens=12).tokens == [answer], backend
+        properties = {"ATTENTION_BACKEND": backend, "INFERENCE_PRECISION_HINT": "f32"}
+        their_ids, their_text = genai_answers(folder, [ids, QUESTION], 12, **properties)
+        assert their_ids == [answer], backend
         # Decoders differ in how much of a run of bytes they give up on, when it is no text.
-        assert str(pipeline.generate(QUESTION, max_new_tokens=12)).startswith(text.partition("\ufffd")[0]), backend
+        assert their_text.startswith(text.partition("\ufffd")[0]), backend
 
 
 def test_the_ir_holds_its_precision_and_the_example_runs(zoo, tmp_path, licensed):

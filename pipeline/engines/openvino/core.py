@@ -12,4 +12,4 @@ def core() -> Any:
 
     If two are freed in the order of their making, that stack is gone, and the next signal crashes the process.
     """
-    return ov.Core()
+    return ov.Core()  # noqa: TID251
