@@ -22,6 +22,7 @@ class Allowance:
     group: int | None = None  # columns; None is a whole row
     worst: float = 0.0  # for any one weight
     rms: float | None = None  # for the root mean square over a module, where that is the tighter bound
+    row_rms: float | None = None  # likewise over each row, where `worst` is too wide to show a lost one
     relative: float = 0.0  # for any one weight, as a share of itself
     floor: float = 0.0  # as a share of the module's peak, where scales are rounded too
 
@@ -68,6 +69,9 @@ def excess(stored: Tensor, original: Tensor, allowed: Allowance) -> float:
         if allowed.rms:
             squared_errors += float(torch.linalg.vector_norm(error)) ** 2
             squared_peaks += group * float(torch.linalg.vector_norm(peaks)) ** 2
+        if allowed.row_rms:
+            limits = allowed.row_rms * peaks.square().mean((1, 2)).sqrt() + floor
+            largest = max(largest, float((error.square().mean((1, 2)).sqrt() / limits).max()))
         # A merged weight near zero keeps the rounding of the two larger numbers whose sum it is.
         bound = size.mul_(allowed.relative + _SLACK).add_(peaks * (allowed.worst + _SLACK / 32) + floor)
         largest = max(largest, float(error.div_(bound).max()))

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline import machine
-from pipeline.batch_sizes import ANSWERED_PROMPTS, CALIBRATION_TOKENS, RECORDING_TOKENS
+from pipeline.batch_sizes import (
+    ANSWERED_PROMPTS,
+    CALIBRATION_TOKENS,
+    GRADIENT_TOKENS,
+    RECORDING_TOKENS,
+    ROUNDED_WEIGHTS,
+)
 from pipeline.engines.base import Target
 from pipeline.engines.registry import engine
 from pipeline.formats import FLOAT
@@ -40,6 +46,9 @@ class Need:
 def engine_bytes(target: Target[Any]) -> float:
     """Norms, biases and the tokenizer are left out."""
     model = target.model
+    if target.recipe.method.search and (target.recipe.max_mb or target.recipe.max_kl):
+        widest = model.parameters * 1.1
+        return min(widest, 1e6 * target.recipe.max_mb) if target.recipe.max_mb else widest
     floats = 4 if target.options.strict and model.dtype == "float32" else 2
     table = model.vocab * model.hidden
     rounded = sum(_block_sizes(target))
@@ -91,21 +100,52 @@ class Needs:
 
     def calibrate(self) -> Need:
         recipe = self._target.recipe.without_head()
-        device = _device(self._config.quantize.device) if recipe.rounds else "cpu"
-        number = 4 if recipe.rounds and device == "cpu" else self._stored
+        computes = recipe.rounds or recipe.calibrated
+        device = _device(self._config.quantize.device) if computes else "cpu"
+        number = 4 if computes and device == "cpu" else self._stored
         calib = self._config.quantize.calib
         tokens = calib.size * calib.length if recipe.calibrated else 0
         batch = min(tokens, max(CALIBRATION_TOKENS[device], calib.length))
         copies = 3.6 if recipe.method.clip else 2.4 if recipe.rounds else 1
         work = self._block * number * copies + 1.5 * self._activations(batch, calib.length, number)
+        kept = number if recipe.rounds else self._stored
+        per_weight = recipe.scheme.bytes_per_weight or kept
+        if recipe.method.search:
+            per_weight = sum(
+                0.6 if one.weights == "int4" else 1.1 for one in self._declared.requirements(self._target).choices
+            )
+        if recipe.method.compensate:
+            work = self._compensating(batch, calib.length, number, per_weight)
         need = self._in_torch(device, number, work, library=_MODELOPT * recipe.rounds)
-        size = sum(_block_sizes(self._target)) * (recipe.scheme.bytes_per_weight or number) + self._ends * number
+        size = (sum(_block_sizes(self._target)) + self._ends * recipe.method.search) * per_weight + self._ends * kept
         return replace(need, disk=size, scratch=size + 2 * tokens * self._model.hidden * number)
+
+    def _compensating(self, batch: int, length: int, number: int, per_weight: float) -> float:
+        """GPTQ holds a block, a Hessian for each input, and a few copies of the matrix in hand and of its Hessian."""
+        blocks = self._model.described().blocks
+        hessians = max(sum(module.columns**2 for module in block.modules) for block in blocks) / 1.5  # siblings share
+        widest = max(self._model.input_widths)
+        largest = max(module.rows * module.columns for block in blocks for module in block.modules)
+        rounding = 4 * (3 * max(widest**2, 2 * largest) + 5 * min(self._block, ROUNDED_WEIGHTS))
+        work = (
+            self._block * (number + per_weight)
+            + 4 * hessians
+            + max(rounding, 1.5 * self._activations(batch, length, number))
+        )
+        if not self._target.recipe.method.search:
+            return work
+        inputs = GRADIENT_TOKENS * self._model.hidden * self._model.layers * number
+        backward = 2 * self._block * number + 3 * self._activations(GRADIENT_TOKENS, length, number)
+        return max(work, inputs + self._ends * per_weight + max(backward, 4 * 5 * length * self._model.vocab))
 
     def quantize(self) -> Need:
         rounded = self._head * (self._target.recipe.head_scheme.bytes_per_weight or 0)
         mapped = 4 * self._head if self._target.recipe.head_scheme != FLOAT else 0
         memory = _TORCH + mapped + 2 * rounded
+        if self._target.recipe.method.search:
+            chosen = engine_bytes(self._target)
+            memory = _TORCH + 3 * max(rounded, self._block)
+            return Need(memory=memory, model=memory, disk=chosen + 4 * self._ends, scratch=chosen)
         return Need(memory=memory, elastic=mapped, model=memory - mapped, disk=rounded)
 
     def record(self) -> Need:

@@ -7,10 +7,11 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from pipeline.batch_sizes import ROUNDED_WEIGHTS
 from pipeline.checkpoints.linear import Linear
 from pipeline.formats import Scheme
 from pipeline.models.decoder import Block
-from pipeline.quantization.gptq import WEIGHTS_AT_ONCE, Factors, round_matrices
+from pipeline.quantization.gptq import Factors, round_matrices
 from pipeline.quantization.moments import Input, Moments
 from pipeline.quantization.smoothing import fold_into_norm, input_factors
 
@@ -64,7 +65,7 @@ def _batches(tensors: Mapping[str, Tensor], readers: Collection[Reader]) -> Iter
     for shape, found in groupby(sorted(readers, key=shapes.__getitem__), shapes.__getitem__):
         alike = list(found)
         columns = shape[0][1]
-        count = max(1, WEIGHTS_AT_ONCE // (columns * max(columns, sum(rows for rows, _ in shape))))
+        count = max(1, ROUNDED_WEIGHTS // (columns * max(columns, sum(rows for rows, _ in shape))))
         yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
 

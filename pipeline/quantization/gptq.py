@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pipeline.batch_sizes import ROUNDED_WEIGHTS
 from pipeline.checkpoints.linear import Linear
 from pipeline.formats import Scheme
 from pipeline.quantization.grids import Grid
 
 _BLOCK = 32  # columns whose share of the earlier errors is one product
 _MOST_DRIFT = 2.25  # steps by which a weight may move before it is rounded; the gate's allowances rest on it
-WEIGHTS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def round_matrices(weights: Tensor, factors: Factors, scheme: Scheme, *, signed:
     grid = Grid(scheme, weights.device)
     values = []
     scales = []
-    for part in weights.split(max(1, WEIGHTS_AT_ONCE // weights[:, 0].numel()), dim=1):
+    for part in weights.split(max(1, ROUNDED_WEIGHTS // weights[:, 0].numel()), dim=1):
         pairs = zip(part, factors.importance, strict=True)
         scales.append(torch.stack([grid.scales(weight, importance, signed=signed) for weight, importance in pairs]))
         values.append(_integers(part, scales[-1], factors, grid))

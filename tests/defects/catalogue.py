@@ -150,6 +150,9 @@ WEIGHTS = [
            ('role not in ("q", "k")', "True"), "engine.kl"),
     Defect("llama.cpp quantizes a file without a layer", "gguf_type", "build", f"{LLAMA_CPP}.tensors:add_linear",
            ("(*rows, -1), float_type", '(*rows, -1) * (name != "blk.1.ffn_down"), float_type'), "weights.engine"),
+    Defect("llama.cpp quantizes a file without a row", "gguf_type", "build", f"{LLAMA_CPP}.tensors:_float_bytes",
+           (".contiguous()", '.contiguous().clone(); narrow[:1] *= name != "blk.1.ffn_up.weight"'),
+           "weights.engine"),
     Defect("llama.cpp is asked for another type", "gguf_type", "build", f"{LLAMA_CPP}.build:build",
            ("options.gguf_type, importance", '"Q4_1", importance'), "weights.type"),
 ]

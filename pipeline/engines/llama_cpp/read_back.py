@@ -20,7 +20,7 @@ from pipeline.engines.llama_cpp.folding import RowGains
 from pipeline.engines.llama_cpp.layout import LAYOUTS
 from pipeline.engines.llama_cpp.library import Model
 from pipeline.engines.llama_cpp.names import LAYER_EMBEDDING, LAYER_PROJECTION, ROUTED, ROUTER, linear_names
-from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS
+from pipeline.engines.llama_cpp.tolerances import TENSOR_ERRORS, WEIGHTED_RMS
 from pipeline.engines.llama_cpp.vocabulary import END_KEYS
 from pipeline.manifest import read_manifest
 from pipeline.text.embedded import EmbeddedText
@@ -55,7 +55,7 @@ class _OwnWeights(Checkpoint):
     @property
     def allowances(self) -> dict[str, Allowance]:
         return {
-            name: _allowance(self._tensors[f"{place.tensor}.weight"].tensor_type)
+            name: _allowance(self._tensors[f"{place.tensor}.weight"].tensor_type, bool(self.info.recipe.importance))
             for name, place in self._places.items()
         }
 
@@ -96,11 +96,13 @@ def _places(checkpoint: Checkpoint) -> dict[str, _Place]:
     return places
 
 
-def _allowance(kind: gguf.GGMLQuantizationType) -> Allowance:
+def _allowance(kind: gguf.GGMLQuantizationType, weighted: bool) -> Allowance:
     if kind.name in ("F32", "F16", "BF16"):
         return FLOAT
     worst, rms = TENSOR_ERRORS[kind.name]
-    return Allowance(name=kind.name, group=gguf.GGML_QUANT_SIZES[kind][0], worst=worst, rms=rms)
+    plain = Allowance(name=kind.name, group=gguf.GGML_QUANT_SIZES[kind][0], worst=worst, rms=rms)
+    # An importance matrix may give up a large weight in a column that matters little, so there whole rows count.
+    return replace(plain, worst=1.3, rms=WEIGHTED_RMS * rms, row_rms=rms + 0.12) if weighted else plain
 
 
 @contextmanager
