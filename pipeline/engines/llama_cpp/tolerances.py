@@ -21,7 +21,7 @@ TENSOR_ERRORS = {
     "Q3_K": (0.32, 0.094),
     "Q2_K": (0.53, 0.18),
 }
-WEIGHTED_RMS = 1.5  # times as much, with an importance matrix
+WEIGHTED_RMS = 1.5  # a further margin with an importance matrix, whose errors depend on the text too
 # For each file type, the largest KL and the least top-1 agreement that it may cost. Against the worst of those three
 # models, each allows about three times the KL, and nearly twice as many other top tokens.
 GGUF_LOSSES = {
