@@ -35,6 +35,8 @@ stages:
     outs:
       - artifacts/intermediate/calibration.npy
       - artifacts/intermediate/evaluation.npy
+      - artifacts/intermediate/assistant.npy
+      - artifacts/intermediate/text-warnings.json
 
   calibrate:
     cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage calibrate
@@ -63,6 +65,7 @@ stages:
       - artifacts/model/weights.json
       - artifacts/adapters
       - artifacts/intermediate/evaluation.npy
+      - artifacts/intermediate/assistant.npy
     outs:
       - artifacts/intermediate/recording
 
@@ -150,6 +153,7 @@ stages:
       - artifacts/metrics/speed.json
       - artifacts/plots/kl.json
       - artifacts/plots/layers.json
+      - artifacts/intermediate/text-warnings.json
     outs:
       - artifacts/report
     metrics:

@@ -17,8 +17,8 @@ quantize:
   calib:
     source: conf/data/calibration.jsonl
     column: text
-    size: 16
-    length: 128
+    size: auto
+    length: auto
   format: int8
 engine:
   max_batch_size: 4

@@ -15,7 +15,7 @@ from pipeline.console import quiet_libraries
 from pipeline.formats import Quantization
 from pipeline.planning.composition import load_yaml
 from pipeline.results import Distance
-from pipeline.settings import CorpusSettings
+from pipeline.settings import CalibrationSettings
 from pipeline.specs import Corpus
 from pipeline.workspace import MODEL, PARAMS, REFERENCE
 
@@ -45,8 +45,8 @@ def measure(recipe: Quantization, folder: Path) -> Distance:
 
     tokenizer = import_tokenizer(MODEL)
     ends = end_ids(MODEL, tokenizer)
-    calib = CorpusSettings.parse(load_yaml(PARAMS)["quantize"]["calib"])
-    windows = pack_windows(read_documents(Corpus(settings=calib)), tokenizer, calib, "calib")
+    calib = CalibrationSettings.parse(load_yaml(PARAMS)["quantize"]["calib"]).corpus(*recipe.calibration_shape)
+    windows = pack_windows(read_documents(Corpus(settings=calib)), tokenizer, calib, "calib").ids.tolist()
     make_checkpoint(CalibrateJob(model=MODEL, output=folder, recipe=recipe, windows=windows), tokenizer, ends)
     runner = OriginalRunner(simulate(Checkpoint(folder)), ends)
     original = Recorded(REFERENCE, Head(REFERENCE, "cpu"))

@@ -34,8 +34,8 @@ hydra:
 #   calib:
 #     source: conf/data/calibration.jsonl # text, JSON Lines, or hf://datasets/<owner>/<name>/<files>
 #     column: text
-#     size: 16 # samples
-#     length: 128 # tokens in each
+#     size: auto # samples; auto is as many as the method wants, or as the text has
+#     length: auto # tokens in each; auto is what the method wants
 
 # engine:
 #   max_batch_size: 4

@@ -173,6 +173,11 @@ class Quantization(Record):
     def calibrated(self) -> bool:
         return self.preset.calibrated or self.kv_cache != "none" or bool(self.importance)
 
+    @property
+    def calibration_shape(self) -> tuple[int, int]:
+        """How many samples the method wants, and how many tokens in each."""
+        return 16, 128
+
     def without_head(self) -> "Quantization":
         """All that calibration depends on. The head is rounded, and a budget is spent, afterwards."""
         group_size = self.group_size if self.preset.scheme.takes_group_size else None

@@ -49,7 +49,12 @@ _TABLE = (
         name="tokenize",
         spec="TokenizeSpec",
         reads=(paths.MODEL, paths.ADAPTERS),
-        outputs=(Output(paths.CALIBRATION_TOKENS), Output(paths.EVALUATION_TOKENS)),
+        outputs=(
+            Output(paths.CALIBRATION_TOKENS),
+            Output(paths.EVALUATION_TOKENS),
+            Output(paths.ASSISTANT_MASK),
+            Output(paths.TEXT_WARNINGS),
+        ),
         warm=True,
     ),
     Stage(
@@ -69,7 +74,7 @@ _TABLE = (
     Stage(
         name="record",
         spec="RecordSpec",
-        reads=(paths.WEIGHTS, paths.ADAPTERS, paths.EVALUATION_TOKENS),
+        reads=(paths.WEIGHTS, paths.ADAPTERS, paths.EVALUATION_TOKENS, paths.ASSISTANT_MASK),
         outputs=(Output(paths.RECORDING),),
         warm=True,
     ),
@@ -130,6 +135,7 @@ _TABLE = (
             paths.SPEED,
             paths.KL_PLOT,
             paths.LAYER_PLOT,
+            paths.TEXT_WARNINGS,
         ),
         outputs=(Output(paths.REPORT), Output(paths.VERDICT, "metrics", _IN_GIT)),
     ),

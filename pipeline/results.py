@@ -66,10 +66,17 @@ class TotalDistance(Distance):
     perplexity_engine: float
 
 
+class AssistantDistance(Distance):
+    """From the original to the engine, over the tokens of the assistant's turns."""
+
+    tokens: int
+
+
 class Loss(Record):
     total: TotalDistance  # from the original to the engine
     quantization: Distance | None = optional()  # from the original to the simulated checkpoint, if there is one
     engine: Distance | None = optional()  # from there to the engine
+    assistant: AssistantDistance | None = optional()  # if the evaluation text has chats
 
 
 class Departure(Record):
@@ -101,6 +108,7 @@ class Quality(Metrics):
     total: TotalDistance | None = optional()
     quantization: Distance | None = optional()
     engine: Distance | None = optional()
+    assistant: AssistantDistance | None = optional()
     tokens: int | None = optional()
     adapters: dict[str, Loss] | None = optional()  # by uid
     goldens: GoldenAgreement | None = optional()
@@ -116,7 +124,9 @@ class Quality(Metrics):
             return {}
         adapters = self.adapters or {}
         losses: dict[int | None, Loss] = {int(uid): adapters[uid] for uid in sorted(adapters, key=int)}
-        losses[None] = Loss(total=self.total, quantization=self.quantization, engine=self.engine)
+        losses[None] = Loss(
+            total=self.total, quantization=self.quantization, engine=self.engine, assistant=self.assistant
+        )
         return losses
 
 

@@ -33,6 +33,22 @@ class EvaluateSettings(CorpusSettings):
         return CorpusSettings(source=self.source, column=self.column, size=self.size, length=self.length)
 
 
+class CalibrationSettings(Record):
+    source: Text
+    column: Text
+    size: Count | Auto
+    length: Annotated[int, Ge(2)] | Auto
+
+    def corpus(self, size: int, length: int) -> CorpusSettings:
+        """The arguments are the values of `auto`."""
+        return CorpusSettings(
+            source=self.source,
+            column=self.column,
+            size=size if self.size == "auto" else self.size,
+            length=length if self.length == "auto" else self.length,
+        )
+
+
 class QuantizeSettings(Record):
     format: Format
     group_size: Count | Auto
@@ -42,7 +58,7 @@ class QuantizeSettings(Record):
     max_mb: Positive | None
     max_kl: Positive | None
     device: Device
-    calib: CorpusSettings
+    calib: CalibrationSettings
 
 
 class LoraSettings(Record):

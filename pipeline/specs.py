@@ -11,7 +11,7 @@ from pipeline.formats import CheckpointRequirements, Quantization
 from pipeline.limits import Limits
 from pipeline.records import Record, optional
 from pipeline.settings import BenchmarkSettings, ConversationSettings, CorpusSettings, GoldenSettings
-from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS, UNNAMED, Workspace
+from pipeline.workspace import ADAPTERS, CALIBRATION_TOKENS, EVALUATION_TOKENS, TEXT_WARNINGS, UNNAMED, Workspace
 
 
 class Repository(Record):
@@ -35,6 +35,11 @@ class Corpus(Record):
     sha256: str | None = None
     commit: str | None = None
     files: tuple[str, ...] = ()
+
+
+class CalibrationDemand(Record):
+    tokens: int  # that the method wants, whatever the settings ask for
+    takes_fewer: bool  # a text that is too short for `size` samples is used as far as it goes
 
 
 class TaskSource(Record):
@@ -121,11 +126,14 @@ class AdaptersSpec(Spec):
 class TokenizeSpec(Spec):
     tokenizer: TokenizerSettings
     calibration: Corpus | None
+    demand: CalibrationDemand | None = optional()  # with `calibration`
     evaluation: Corpus | None
     adapter_tokenizer: bool  # for the evaluation text
 
     def only_for(self, paths: Collection[Path]) -> Self:
-        spec = self if CALIBRATION_TOKENS in paths else replace(self, calibration=None)
+        if TEXT_WARNINGS in paths and self.calibration:
+            return self
+        spec = self if CALIBRATION_TOKENS in paths else replace(self, calibration=None, demand=None)
         return spec if EVALUATION_TOKENS in paths else replace(spec, evaluation=None, adapter_tokenizer=False)
 
 

@@ -26,6 +26,8 @@ MERGED_ADAPTERS = ADAPTERS / "merged"
 # What lies between two stages only so that each is cached apart.
 CALIBRATION_TOKENS = ARTIFACTS / "intermediate/calibration.npy"
 EVALUATION_TOKENS = ARTIFACTS / "intermediate/evaluation.npy"
+ASSISTANT_MASK = ARTIFACTS / "intermediate/assistant.npy"  # which evaluation tokens an assistant wrote
+TEXT_WARNINGS = ARTIFACTS / "intermediate/text-warnings.json"
 CALIBRATED = ARTIFACTS / "intermediate/calibrated"
 RECORDING = ARTIFACTS / "intermediate/recording"
 TASK_REFERENCE = ARTIFACTS / "intermediate/tasks"

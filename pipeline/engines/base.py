@@ -18,7 +18,7 @@ from pipeline.formats import INT8, PRESETS, CheckpointRequirements, Format, Quan
 from pipeline.limits import Limits
 from pipeline.models.decoder import Model
 from pipeline.models.features import Feature
-from pipeline.settings import Config
+from pipeline.settings import Config, CorpusSettings
 
 if TYPE_CHECKING:
     from pipeline.checkpoints.requantized import Requantized
@@ -98,6 +98,17 @@ class Target(Generic[Options]):
     recipe: Quantization
     limits: Limits
     runtime_adapters: tuple[dict[str, Any], ...]  # their adapter_config.json
+
+    @property
+    def calibration_shape(self) -> tuple[int, int]:
+        """The recipe's, with samples no longer than the model's positions."""
+        size, length = self.recipe.calibration_shape
+        return size, min(length, self.model.max_positions)
+
+    @property
+    def calibration(self) -> CorpusSettings:
+        """`quantize.calib`, with every `auto` resolved."""
+        return self.config.quantize.calib.corpus(*self.calibration_shape)
 
 
 class Engine(ABC, Generic[Options]):

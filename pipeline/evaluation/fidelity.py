@@ -12,7 +12,7 @@ from pipeline.console import track
 from pipeline.evaluation.recording import Head
 from pipeline.evaluation.reference import states_file
 from pipeline.memory import trim_heap
-from pipeline.results import Distance, Loss, TotalDistance
+from pipeline.results import AssistantDistance, Distance, Loss, TotalDistance
 from pipeline.runtime.runner import Prompt, Runner, decoded_tail
 
 PAIRS = {"total": ("original", "engine"), "quantization": ("original", "simulated"), "engine": ("simulated", "engine")}
@@ -54,7 +54,8 @@ class Scores:
 
         return cls(field("kl"), field("agree"), field("nll"), errors)
 
-    def loss(self) -> Loss:
+    def loss(self, assistant: np.ndarray | None = None) -> Loss:
+        """`assistant` is bool [windows, tokens]: which of the scored tokens an assistant wrote."""
         distances = {
             pair: Distance(kl=_rounded(kl.mean()), top1=_rounded(self.agree[pair].mean()))
             for pair, kl in self.kl.items()
@@ -71,7 +72,22 @@ class Scores:
             perplexity_original=self._perplexity("original"),
             perplexity_engine=self._perplexity("engine"),
         )
-        return Loss(total=total, quantization=distances.get("quantization"), engine=distances.get("engine"))
+        return Loss(
+            total=total,
+            quantization=distances.get("quantization"),
+            engine=distances.get("engine"),
+            assistant=None if assistant is None else self._over_answers(assistant),
+        )
+
+    def _over_answers(self, assistant: np.ndarray) -> AssistantDistance | None:
+        chosen = assistant[:, 1:].ravel()  # a position is scored on the token after it
+        if not chosen.any():
+            return None
+        return AssistantDistance(
+            kl=_rounded(self.kl["total"][chosen].mean()),
+            top1=_rounded(self.agree["total"][chosen].mean()),
+            tokens=int(chosen.sum()),
+        )
 
     def _perplexity(self, model: str) -> float:
         return _rounded(np.exp(min(self.nll[model].mean(), _LARGEST_NLL)))

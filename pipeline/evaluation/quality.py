@@ -27,7 +27,7 @@ from pipeline.evaluation.findings import Result, faults
 from pipeline.evaluation.merging import check_merges
 from pipeline.evaluation.other_ways import Answers, check_other_way
 from pipeline.evaluation.recording import Head, final_states, padded, unpadded
-from pipeline.evaluation.reference import WINDOWS, compare_goldens, record_windows
+from pipeline.evaluation.reference import WINDOWS, compare_goldens, read_assistant_mask, record_windows
 from pipeline.evaluation.sensitivity import layer_losses
 from pipeline.goldens.arrays import Batch
 from pipeline.memory import release_memory
@@ -228,13 +228,15 @@ class _Comparison:
         folders = {"original": given.reference} | ({"simulated": given.scratch} if self.simulated else {})
         recorded = {name: Recorded(folder, Head(folder, given.device)) for name, folder in folders.items()}
         heads = {name: model.head for name, model in recorded.items()}
+        assistant = read_assistant_mask(given.reference)
         for uid in self.uids:
             label = "" if uid == BASE else f"adapters.{uid}."
             scores = score(runner, uid, self.windows, recorded)
+            loss = scores.loss(assistant)
             if uid == BASE:
-                measured.note(**vars(scores.loss()), tokens=len(scores.kl["total"]))
+                measured.note(**vars(loss), tokens=len(scores.kl["total"]))
             else:
-                measured.note(adapters=(measured.figures.adapters or {}) | {str(uid): scores.loss()})
+                measured.note(adapters=(measured.figures.adapters or {}) | {str(uid): loss})
                 peft = recorded.get("simulated", recorded["original"])
                 ids = self.windows[0].tolist()
                 measured.results.append(check_effect(runner, uid, ids, peft, same_weights="simulated" in recorded))

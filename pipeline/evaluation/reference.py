@@ -1,6 +1,7 @@
 """The reference folder: what the original model says on the evaluation text and the golden prompts.
 
 windows.npy                   int32 [windows, tokens]
+assistant.npy                 bool [windows, tokens]: the tokens of the assistant's turns, if there are any
 head.safetensors              the output head
 states[-lora-<uid>].npy       float32 [windows, tokens, hidden]
 golden/                       the golden arrays, from transformers
@@ -27,6 +28,7 @@ from pipeline.text.prompts import PromptEntry
 from pipeline.text.tokenizer import Tokenizer
 
 WINDOWS = "windows.npy"
+_ASSISTANT = "assistant.npy"
 
 
 def states_file(folder: Path, adapter: int) -> Path:
@@ -37,11 +39,17 @@ def _steps_file(folder: Path, batch: Batch) -> Path:
     return folder / "steps" / f"{batch.name}.npy"
 
 
-def record_text(runner: LayeredRunner, windows: np.ndarray, folder: Path) -> None:
-    """Write the windows, the head and the states."""
+def read_assistant_mask(folder: Path) -> np.ndarray | None:
+    return np.load(folder / _ASSISTANT) if (folder / _ASSISTANT).exists() else None
+
+
+def record_text(runner: LayeredRunner, windows: np.ndarray, folder: Path, assistant: np.ndarray | None = None) -> None:
+    """Write the windows, the mask of the assistant's tokens, the head and the states."""
     for window in windows.tolist():
         runner.check_prompt(Prompt(window), "The evaluation text")
     np.save(folder / WINDOWS, windows)
+    if assistant is not None and assistant.any():
+        np.save(folder / _ASSISTANT, assistant)
     log.info("Reading %d tokens of evaluation text", windows.size)
     list(record_windows(runner.layered, windows, folder, "Reference"))
 

@@ -1,5 +1,6 @@
 """The spec of each stage. A spec holds all that can change the stage's output, and no more."""
 
+import math
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -92,10 +93,15 @@ class Keys:
 
     def tokenize(self) -> specs.TokenizeSpec:
         config = self._config
+        target = self._target
+        demand = specs.CalibrationDemand(
+            tokens=math.prod(target.calibration_shape), takes_fewer=config.quantize.calib.size == "auto"
+        )
         return specs.TokenizeSpec(
             **self._key("tokenize", _TOKENIZING),
             tokenizer=replace(self._tokenizer, end_tokens=()),
-            calibration=self._pins.corpus(config.quantize.calib) if self._target.recipe.calibrated else None,
+            calibration=self._pins.corpus(target.calibration) if target.recipe.calibrated else None,
+            demand=demand if target.recipe.calibrated else None,
             evaluation=self._pins.corpus(config.evaluate.corpus()) if self._reference else None,
             adapter_tokenizer=self._adapter_tokenizer,
         )

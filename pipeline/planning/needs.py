@@ -103,7 +103,7 @@ class Needs:
         computes = recipe.rounds or recipe.calibrated
         device = _device(self._config.quantize.device) if computes else "cpu"
         number = 4 if computes and device == "cpu" else self._stored
-        calib = self._config.quantize.calib
+        calib = self._target.calibration
         tokens = calib.size * calib.length if recipe.calibrated else 0
         batch = min(tokens, max(CALIBRATION_TOKENS[device], calib.length))
         copies = 3.6 if recipe.method.clip else 2.4 if recipe.rounds else 1

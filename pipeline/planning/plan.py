@@ -20,7 +20,7 @@ from pipeline.planning.target import resolve_target
 from pipeline.settings import Config
 from pipeline.sources.addresses import hub_model
 from pipeline.sources.locations import locate
-from pipeline.specs import Spec, TokenizeSpec
+from pipeline.specs import Spec
 from pipeline.workspace import UNNAMED, Workspace
 
 
@@ -30,15 +30,6 @@ class Plan:
     target: Target[Any]
     specs: dict[str, Spec]  # by stage
     warnings: tuple[str, ...]
-
-    @property
-    def evaluates_on_calibration_text(self) -> bool:
-        tokenize = self.specs["tokenize"]
-        assert isinstance(tokenize, TokenizeSpec)
-        if not (tokenize.calibration and tokenize.evaluation):
-            return False
-        texts = tokenize.calibration, tokenize.evaluation
-        return len({(text.sha256, text.commit, text.files[:1], text.settings.column) for text in texts}) == 1
 
     def specs_for(self, declared: Collection[str]) -> dict[str, Spec]:
         """For a dvc.yaml that has only these stages. The others are run by the stages that need them."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from pipeline.evaluation.tasks import samples_note
 from pipeline.goldens.arrays import read_batches
 from pipeline.reporting.page import Report
-from pipeline.results import Loss, Quality, Speed, Verdict
+from pipeline.results import AssistantDistance, Loss, Quality, Speed, Verdict
 from pipeline.tasks.pairing import Pairs
 
 
@@ -21,7 +21,10 @@ def summary(report: Report, files: dict[str, Path]) -> str:
         rows.append(("adapter", _one_line(manifest.adapters[0].source)))
     rows.append(("prompt", _one_line(sample.prompts[0])))
     rows.append(("answer", _one_line(sample.answers[0][0])))
-    rows.append(("KL", _loss(losses.get(0) or losses.get(None))))
+    first = losses.get(0) or losses.get(None)
+    rows.append(("KL", _loss(first)))
+    if first and first.assistant:
+        rows.append(("chat KL", _assistant_loss(first.assistant)))
     if 0 in losses:
         rows.append(("base KL", _loss(losses[None])))
     rows += [("task", _task(name, pairs, report.verdict)) for name, pairs in report.tasks.items()]
@@ -48,6 +51,10 @@ def _loss(loss: Loss | None) -> str:
     if loss.quantization and loss.engine:
         split = f" (quantization {loss.quantization.kl:.2g}, engine {loss.engine.kl:.2g})"
     return f"{loss.total.kl:.2g}{split}; the same top token at {loss.total.top1:.1%} of positions"
+
+
+def _assistant_loss(loss: AssistantDistance) -> str:
+    return f"{loss.kl:.2g} over the assistant's {loss.tokens} tokens; the same top token at {loss.top1:.1%} of them"
 
 
 def _task(name: str, pairs: Pairs, verdict: Verdict) -> str:

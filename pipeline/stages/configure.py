@@ -106,8 +106,6 @@ def _configure(workspace: Workspace, params: dict[str, Any], pins: Pins, warning
     write_json(REVISIONS, pins.revisions)
     for warning in plan.warnings:
         log.warning("%s", warning)
-    if plan.evaluates_on_calibration_text:
-        log.warning("quantize.calib.source and evaluate.source start with the same text, so the KL will look too good.")
     recipe = plan.target.recipe
     group = f" in groups of {recipe.group_size}" if recipe.group_size else ""
     label = f"Target {workspace.target}" if workspace.target else "Target"

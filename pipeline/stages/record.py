@@ -6,11 +6,13 @@ from pipeline.evaluation.reference import record_text
 from pipeline.files import write_json
 from pipeline.specs import RecordSpec
 from pipeline.stages.original import open_original
-from pipeline.workspace import EVALUATION_TOKENS, RECORDING, Workspace, output
+from pipeline.workspace import ASSISTANT_MASK, EVALUATION_TOKENS, RECORDING, Workspace, output
 
 
 def run(spec: RecordSpec, workspace: Workspace) -> None:
     with output(workspace.path(RECORDING)) as folder:
         write_json(folder / "reference.json", {"enabled": spec.original is not None})
         if spec.original:
-            record_text(open_original(workspace, spec.original), np.load(workspace.path(EVALUATION_TOKENS)), folder)
+            windows = np.load(workspace.path(EVALUATION_TOKENS))
+            assistant = np.load(workspace.path(ASSISTANT_MASK))
+            record_text(open_original(workspace, spec.original), windows, folder, assistant)

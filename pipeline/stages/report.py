@@ -26,6 +26,7 @@ from pipeline.workspace import (
     SPEED,
     SUMMARY,
     TASKS,
+    TEXT_WARNINGS,
     VERDICT,
     Workspace,
     output,
@@ -42,12 +43,13 @@ def run(spec: ReportSpec, workspace: Workspace) -> None:
     golden = workspace.golden_folder()
     approved, check = _replay_approved(engine, spec.approved_folder) if spec.approved_files else (None, None)
     tasks = read_pairs(workspace.path(TASKS))
+    warnings = (*spec.warnings, *read_json(workspace.path(TEXT_WARNINGS)))
     report = Report(
         name=spec.name,
         target=spec.target,
         manifest=manifest,
         tokenizer=Tokenizer.read(engine),
-        verdict=judge(quality, speed, spec.thresholds, check, spec.warnings, tasks),
+        verdict=judge(quality, speed, spec.thresholds, check, warnings, tasks),
         quality=quality,
         speed=speed,
         kl_plot=read_json(workspace.path(KL_PLOT)),

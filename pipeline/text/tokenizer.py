@@ -106,6 +106,10 @@ class Tokenizer:
         check_unicode(text, "The text")
         return self.backend.encode(text, add_special_tokens=special_tokens).ids
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters that each token covers, with no special tokens added."""
+        return self.backend.encode(text, add_special_tokens=False).offsets
+
     def encode_within(self, text: str) -> list[int]:
         """As it is encoded in the middle of a text: without the blank that SentencePiece puts at the start."""
         anchor, whole = (self.encode(part, special_tokens=False) for part in ("\n", "\n" + text))

@@ -187,6 +187,26 @@ def test_adapters_and_a_conversation_are_covered_and_a_new_adapter_keeps_the_cal
     assert not np.array_equal(base, lora)
 
 
+def test_warnings_about_the_text_and_the_assistants_loss_reach_the_summary_of_a_cached_run(project):
+    tiny.make_adapter(project.root / "models/adapter", project.root / "models/tiny")
+    chats = (json.dumps({"prompt": "Why?", "completion": answer}) for answer in tiny.sentences(40))
+    project.write("conf/data/chats.jsonl", "\n".join(chats))
+    texts = dict.fromkeys(("quantize.calib.source", "evaluate.source"), "conf/data/chats.jsonl")
+    project.configure(texts | {"lora.sources": ["models/adapter"]}, quantize="int4_awq")
+    project.repro()
+    cached = project.repro()
+    assert cached.ran == set()
+    quality = project.json("artifacts/metrics/quality.json")
+    base, adapted = quality["assistant"], quality["adapters"]["0"]["assistant"]
+    assert 0 < base["tokens"] == adapted["tokens"] < quality["tokens"] and base["kl"] != adapted["kl"]
+    for shown in (cached.output, project.read("artifacts/report/index.html")):
+        assert "fewer than half" in shown and "is also in the calibration text" in shown
+        assert f"over the assistant's {base['tokens']} tokens" in shown
+
+    project.configure({"evaluate.source": "conf/data/tiny-evaluation.txt"})
+    assert project.repro("calibrate").ran == {"tokenize"}
+
+
 def test_a_damaged_weight_fails_the_gate_and_is_blamed_on_the_engine(project):
     """The damage is done where a conversion bug would do it, before the manifest is written."""
     name = "pipeline/engines/openvino/constants.py"

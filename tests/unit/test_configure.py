@@ -21,7 +21,7 @@ from pipeline.planning.presets import DEFAULTS, GROUPS, PACKAGED
 from pipeline.settings import Config
 from pipeline.stages import configure
 from tests.support import tiny
-from tests.support.project import ROOT, SMALL
+from tests.support.project import ROOT
 
 ENGINE_STAGES = {"build", "golden", "evaluate", "benchmark"}
 
@@ -297,13 +297,6 @@ def test_a_lengths_file_beside_the_prompts_is_in_the_keys(here):
     here.run_configure()
     np.save("inputLength-a.npy", [2])
     assert here.run_configure() == {"reference", "golden"}
-
-
-def test_evaluating_on_the_calibration_text_gets_a_warning(here, caplog):
-    assert "look too good" not in caplog.text
-    here.configure({"evaluate.source": SMALL["quantize.calib.source"]})
-    here.run_configure()
-    assert "look too good" in caplog.text
 
 
 def test_the_verdict_is_told_of_a_limit_that_an_override_switched_off(here):

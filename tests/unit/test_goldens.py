@@ -76,13 +76,13 @@ def test_fill_is_no_agreement():
     assert [first_difference([7, 8, 2], other) for other in ([7, 8, 2], [7, 9], [7, 8, 2, 2])] == [None, 1, 3]
 
 
-def measured(zoo, folder, model, recipe):
+def measured(zoo, folder, model, recipe, assistant=None):
     engine, checkpoint = zoo.build("openvino", model, recipe)
     tokenizer = Tokenizer.read(engine)
     for name in ("reference", "scratch"):
         (folder / name).mkdir()
     original = LayeredRunner(LayeredOriginal(model, "float32"), zoo.original(model).end_ids)
-    record_text(original, np.array(WINDOWS), folder / "reference")
+    record_text(original, np.array(WINDOWS), folder / "reference", assistant)
     record_answers(original, tokenizer, ENTRIES, SETTINGS, folder / "reference")
     with open_engine(engine) as runner:
         batches = make_goldens(runner, tokenizer, ENTRIES, SETTINGS, folder / "golden")
@@ -103,15 +103,21 @@ def test_a_float32_build_writes_the_very_files_of_transformers(zoo, tmp_path, fa
     assert len(ours) == 17 and all(path.read_bytes() == theirs[name].read_bytes() for name, path in ours.items())
     assert Case.read(tmp_path / "golden", "BS3-BM1").prompts == [ENTRIES[row].ids for row in (0, 1, 0)]
     assert judge(quality, SPEED, STRICT).passed
+    assert "assistant" not in quality.plain()
 
 
 def test_the_figures_equal_a_direct_computation_and_name_the_first_difference(zoo, tmp_path):
     model, recipe = zoo.model(), recipe_for("int4")
-    quality, oracle = measured(zoo, tmp_path, model, recipe), zoo.original(model)
+    assistant = np.zeros(np.shape(WINDOWS), bool)
+    assistant[0, :6] = True  # of which the first is predicted from nothing
+    quality, oracle = measured(zoo, tmp_path, model, recipe, assistant), zoo.original(model)
     with open_engine(zoo.build("openvino", model, recipe)[0]) as runner:
         truth, engine = (np.concatenate([one.score(Prompt(row))[:-1] for row in WINDOWS]) for one in (oracle, runner))
     assert quality.total.kl == pytest.approx(kl(truth, engine), rel=1e-3)
     assert quality.total.top1 == pytest.approx((truth.argmax(-1) == engine.argmax(-1)).mean(), abs=1e-4)
+    assert quality.assistant.tokens == 5
+    assert quality.assistant.kl == pytest.approx(kl(truth[:5], engine[:5]), rel=1e-3)
+    assert quality.assistant.top1 == pytest.approx((truth[:5].argmax(-1) == engine[:5].argmax(-1)).mean())
 
     losses = [oracle.model(input_ids=row, labels=row).loss.item() for row in torch.tensor(WINDOWS)[:, None]]
     assert quality.total.perplexity_original == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)

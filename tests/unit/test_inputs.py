@@ -145,7 +145,7 @@ def bos_tokenizer(zoo):
 @given(st.integers(1, 5), st.integers(3, 40))
 def test_windows_are_full_start_once_and_lose_nothing(bos_tokenizer, size, length):
     settings, texts = CorpusSettings(source="text", column="text", size=size, length=length), tiny.sentences(40)
-    windows, prefix = pack_windows(texts, bos_tokenizer, settings, "evaluate"), bos_tokenizer.prefix
+    windows, prefix = pack_windows(texts, bos_tokenizer, settings, "evaluate").ids.tolist(), bos_tokenizer.prefix
     stream = [token for text in texts for token in bos_tokenizer.encode(text + "\n\n", special_tokens=False)]
     assert len(prefix) == 2 and np.shape(windows) == (size, length) and all(row[:2] == prefix for row in windows)
     assert [token for row in windows for token in row[2:]] == stream[: size * (length - 2)]
@@ -155,7 +155,8 @@ def test_a_template_that_writes_the_start_tokens_gets_no_second_set_and_a_short_
     talk = [{"role": "user", "content": "a river"}, {"role": "assistant", "content": "the stone"}] * 2
     own = bos_tokenizer.encode_chat(talk, answer=False)
     settings = CorpusSettings(source="talk.jsonl", column="text", size=1, length=len(own))
-    assert own.count(own[0]) == 1 and pack_windows([Chat(talk)], bos_tokenizer, settings, "quantize.calib") == [own]
+    assert own.count(own[0]) == 1
+    assert pack_windows([Chat(talk)], bos_tokenizer, settings, "quantize.calib").ids.tolist() == [own]
     with pytest.raises(InputError, match=r"talk.jsonl has \d+ tokens, but quantize.calib.size=1"):
         pack_windows(["a"], bos_tokenizer, settings, "quantize.calib")
 

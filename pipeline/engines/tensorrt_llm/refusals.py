@@ -275,8 +275,8 @@ def _check_quantizer(target: Target[Options]) -> None:
             recipe.format == "int4" and settings.group_size != "auto",
             "Its int4 has one scale for each row. For groups, set quantize=int4_awq.",
         ),
-        f"quantize.calib.size={settings.calib.size}": (
-            recipe.method.smoothing == "awq" and settings.calib.size > _AWQ_SAMPLES,
+        f"quantize.calib.size={target.calibration.size}": (
+            recipe.method.smoothing == "awq" and target.calibration.size > _AWQ_SAMPLES,
             f"Its AWQ reads {_AWQ_SAMPLES} samples at most; ask for no more.",
         ),
     }
