@@ -176,7 +176,7 @@ class Quantization(Record):
     @property
     def calibration_shape(self) -> tuple[int, int]:
         """How many samples the method wants, and how many tokens in each."""
-        return 16, 128
+        return (64, 256) if self.method.compensate or self.importance else (16, 128)
 
     def without_head(self) -> "Quantization":
         """All that calibration depends on. The head is rounded, and a budget is spent, afterwards."""

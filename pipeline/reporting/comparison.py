@@ -20,7 +20,9 @@ def comparison_text(ranking: Ranking) -> str:
     blocks = [_group_text(group) for group in ranking.groups]
     if ranking.groups:
         requirement = ranking.groups[0].requirement
-        blocks.append(f"* is on the Pareto front: it {requirement}, and no other that does beats it in KL, speed and size at once.")
+        blocks.append(
+            f"* is on the Pareto front: it {requirement}, and no other that does beats it in KL, speed and size at once."
+        )
     if ranking.unfinished:
         lines = [one_line(f"  {run.name} ({settings}): {run.status}") for run, settings in ranking.unfinished]
         blocks.append("\n".join(["Without results:", *lines]))
