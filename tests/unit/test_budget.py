@@ -28,10 +28,10 @@ WINDOWS = tiny.token_rows([64] * 64, seed=1)
 OTHER_TEXT = torch.tensor(tiny.token_rows([64] * 16, seed=2))
 
 
-def made(zoo, model, recipe, folder, engine="llama_cpp"):
+def made(zoo, model, recipe, folder, engine="llama_cpp", **more):
     target = target_for(model, engine_options(engine), recipe)
     requirements = registry.engine(engine).requirements(target)
-    job = CalibrateJob(model=model, output=folder, recipe=recipe, windows=WINDOWS, requirements=requirements)
+    job = CalibrateJob(model=model, output=folder, recipe=recipe, windows=WINDOWS, requirements=requirements, **more)
     folder.mkdir()
     budget = zoo.budget(target, model) if recipe.method.search else None
     make_checkpoint(job, import_tokenizer(model), (tiny.END,), budget=budget)
@@ -81,6 +81,19 @@ def test_the_estimate_is_near_the_loss_on_other_text(zoo, tmp_path, family, tied
     assert 0.008 < search.chosen.kl * KL_MARGIN <= 0.01005
     assert loss(zoo, model, checkpoint) == pytest.approx(search.chosen.kl, rel=0.35)
     assert [point.kl for point in search.curve] == sorted((point.kl for point in search.curve), reverse=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["int4_gptq", "auto"])
+def test_a_calibration_in_16_bits_loses_about_as_little(zoo, tmp_path, name, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    model = zoo.model("granitemoe")
+    recipe = recipe_for(name, head="int8")
+    usual = made(zoo, model, recipe, tmp_path / "usual", "openvino")
+    narrow = made(zoo, model, recipe, tmp_path / "narrow", "openvino", dtype="bfloat16", device=device)
+    assert loss(zoo, model, narrow) < 1.3 * loss(zoo, model, usual)
+    assert check_checkpoint(narrow, LayeredOriginal(model, "auto")).value <= 1
 
 
 def test_what_an_engine_fuses_has_one_width_and_what_is_excluded_stays(zoo, tmp_path):
