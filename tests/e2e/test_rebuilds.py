@@ -192,7 +192,7 @@ def test_warnings_about_the_text_and_the_assistants_loss_reach_the_summary_of_a_
     chats = (json.dumps({"prompt": "Why?", "completion": answer}) for answer in tiny.sentences(40))
     project.write("conf/data/chats.jsonl", "\n".join(chats))
     texts = dict.fromkeys(("quantize.calib.source", "evaluate.source"), "conf/data/chats.jsonl")
-    project.configure(texts | {"lora.sources": ["models/adapter"]}, quantize="int4_awq")
+    project.configure(texts | {"lora.sources": ["models/adapter"], "gate.min_total_top1": None}, quantize="int4_awq")
     project.repro()
     cached = project.repro()
     assert cached.ran == set()
