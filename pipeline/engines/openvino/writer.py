@@ -11,6 +11,7 @@ from openvino.op.util import Variable, VariableInfo
 from pipeline.checkpoints.linear import Linear
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.openvino.constants import F32, Matrix, Node, Storage, floats, ints, parameter
+from pipeline.memory import trim_heap
 from pipeline.models.lora import Adapter
 from pipeline.models.pieces import Activation, Norm
 
@@ -41,6 +42,7 @@ class Writer:
     def matrix(self, stored: Linear, *, experts: int | None = None, exact: bool = False) -> Matrix:
         matrix = Matrix(stored, self._storage, strict=self.strict or exact, experts=experts)
         self.tensor_types[matrix.element_type] += 1
+        trim_heap()  # nodes lie between the freed buffers of unpacked weights, and keep the heap from being used again
         return matrix
 
     def tensor(self, name: str, *shape: int) -> Node:
