@@ -151,7 +151,8 @@ class _Comparison:
 
     def record(self) -> None:
         given = self.given
-        checkpoint = given.checkpoint
+        # A reader keeps its last pages mapped. This one is gone before the engine opens.
+        checkpoint = Checkpoint(given.checkpoint.folder) if given.checkpoint else None
         given.scratch.mkdir(parents=True, exist_ok=True)
         if given.merged_adapters:
             with working("Checking the merged adapters"):

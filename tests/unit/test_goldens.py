@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines.opening import open_engine
+from pipeline.evaluation.fidelity import score
 from pipeline.evaluation.quality import Fidelity, measure_quality
 from pipeline.evaluation.reference import record_answers, record_text
 from pipeline.evaluation.timing import median_ratio
@@ -94,6 +96,21 @@ def measured(zoo, folder, model, recipe, assistant=None):
         scratch=folder / "scratch",
     )
     return measure_quality(lambda: open_engine(engine), tokenizer, batches, fidelity).quality()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads the process's mappings")
+def test_the_checkpoint_is_no_longer_mapped_when_the_engine_is_scored(zoo, tmp_path, monkeypatch):
+    model = zoo.model(seed=11)  # no other test has mapped its checkpoint
+    mapped = []
+
+    def noting(*arguments):
+        mapped.extend(mapping.path for mapping in psutil.Process().memory_maps())
+        return score(*arguments)
+
+    monkeypatch.setattr("pipeline.evaluation.quality.score", noting)
+    measured(zoo, tmp_path, model, recipe_for("int8"))
+    checkpoint = str(zoo.build("openvino", model, recipe_for("int8"))[1].resolve())
+    assert mapped and not [path for path in mapped if path.startswith(f"{checkpoint}/")]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
