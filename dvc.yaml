@@ -1,11 +1,10 @@
 # `configure` writes each stage's whole cache key to artifacts/specs/; a stage depends on that and on its inputs.
-# Commands find .venv by themselves, so nothing needs activating, not even for a --temp experiment.
 params:
   - params.yaml
 
 stages:
   configure:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage configure
+    cmd: sh .dvc/stage configure
     always_changed: true
     deps:
       - conf
@@ -13,21 +12,21 @@ stages:
       - artifacts/specs: {cache: false, persist: true}
 
   download:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage download
+    cmd: sh .dvc/stage download
     deps:
       - artifacts/specs/download.json
     outs:
       - artifacts/model: {push: false}
 
   adapters:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage adapters
+    cmd: sh .dvc/stage adapters
     deps:
       - artifacts/specs/adapters.json
     outs:
       - artifacts/adapters
 
   tokenize:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tokenize
+    cmd: sh .dvc/stage tokenize
     deps:
       - artifacts/specs/tokenize.json
       - artifacts/model
@@ -39,7 +38,7 @@ stages:
       - artifacts/intermediate/text-warnings.json
 
   calibrate:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage calibrate
+    cmd: sh .dvc/stage calibrate
     deps:
       - artifacts/specs/calibrate.json
       - artifacts/model/weights.json
@@ -49,7 +48,7 @@ stages:
       - artifacts/intermediate/calibrated
 
   quantize:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage quantize
+    cmd: sh .dvc/stage quantize
     deps:
       - artifacts/specs/quantize.json
       - artifacts/model
@@ -59,7 +58,7 @@ stages:
       - artifacts/checkpoint
 
   record:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage record
+    cmd: sh .dvc/stage record
     deps:
       - artifacts/specs/record.json
       - artifacts/model/weights.json
@@ -70,7 +69,7 @@ stages:
       - artifacts/intermediate/recording
 
   reference:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage reference
+    cmd: sh .dvc/stage reference
     deps:
       - artifacts/specs/reference.json
       - artifacts/model
@@ -80,7 +79,7 @@ stages:
       - artifacts/reference
 
   build:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage build
+    cmd: sh .dvc/stage build
     deps:
       - artifacts/specs/build.json
       - artifacts/checkpoint
@@ -89,7 +88,7 @@ stages:
       - artifacts/engine
 
   golden:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage golden
+    cmd: sh .dvc/stage golden
     deps:
       - artifacts/specs/golden.json
       - artifacts/engine
@@ -97,7 +96,7 @@ stages:
       - artifacts/golden
 
   evaluate:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage evaluate
+    cmd: sh .dvc/stage evaluate
     deps:
       - artifacts/specs/evaluate.json
       - artifacts/model
@@ -113,7 +112,7 @@ stages:
       - artifacts/plots/layers.json: {cache: false, template: bar_horizontal_sorted, x: kl, y: layer}
 
   task_reference:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage task_reference
+    cmd: sh .dvc/stage task_reference
     deps:
       - artifacts/specs/task_reference.json
       - artifacts/model
@@ -122,7 +121,7 @@ stages:
       - artifacts/intermediate/tasks
 
   tasks:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage tasks
+    cmd: sh .dvc/stage tasks
     deps:
       - artifacts/specs/tasks.json
       - artifacts/engine
@@ -133,7 +132,7 @@ stages:
       - artifacts/metrics/tasks.json: {cache: false}
 
   benchmark:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage benchmark
+    cmd: sh .dvc/stage benchmark
     deps:
       - artifacts/specs/benchmark.json
       - artifacts/engine
@@ -142,7 +141,7 @@ stages:
       - artifacts/metrics/speed.json: {cache: false}
 
   report:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage report
+    cmd: sh .dvc/stage report
     deps:
       - artifacts/specs/report.json
       - artifacts/engine
@@ -160,7 +159,7 @@ stages:
       - artifacts/metrics/verdict.json: {cache: false}
 
   gate:
-    cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage gate
+    cmd: sh .dvc/stage gate
     always_changed: true
     deps:
       - artifacts/metrics/verdict.json

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pipeline.console import quiet_libraries
 
 ROOT = Path(__file__).parent.parent
-_COPIED = ("pipeline", "conf", "dvc.yaml", "params.yaml", ".dvcignore", ".dvc/config", ".dvc/.gitignore")
+_COPIED = ("pipeline", "conf", "dvc.yaml", "params.yaml", ".dvcignore", ".dvc/config", ".dvc/stage", ".dvc/.gitignore")
 
 
 class Cost(NamedTuple):

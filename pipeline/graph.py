@@ -148,9 +148,12 @@ OVERVIEW_STAGE = Stage(name="overview", reads=(paths.VERDICT,))
 # What DVC, or a stage, deletes without asking.
 DISPOSABLE = (*(path for stage in CACHED.values() for path in stage.writes), paths.WORK, paths.TARGETS)
 
+# DVC prints each stage's command, so the long part of it is in a script.
+LAUNCHER = Path(".dvc/stage")
+_SHORT_COMMAND = f"sh {LAUNCHER}"
+_LONG_COMMAND = 'env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage'
 _PREAMBLE = """\
 # `configure` writes each stage's whole cache key to artifacts/specs/; a stage depends on that and on its inputs.
-# Commands find .venv by themselves, so nothing needs activating, not even for a --temp experiment.
 params:
   - params.yaml
 
@@ -182,20 +185,24 @@ def inlined(stage: Stage, declared: Collection[str]) -> dict[str, list[Path]]:
     return needed
 
 
-def dvc_yaml(targets: Sequence[Workspace] = (UNNAMED,)) -> str:
-    """DVC runs stages in this order. The gates are last, so a failed verdict stops no other target's build."""
-    definitions = [_definition(STAGES["configure"], UNNAMED)]
-    definitions += [_definition(stage, workspace) for workspace in targets for stage in CACHED.values()]
+def dvc_yaml(targets: Sequence[Workspace] = (UNNAMED,), *, launcher: bool = True) -> str:
+    """DVC runs stages in this order. The gates are last, so a failed verdict stops no other target's build.
+
+    A project of an earlier release has no `launcher`, and gets none: a new command would repeat every stage.
+    """
+    stages = [(STAGES["configure"], UNNAMED)]
+    stages += [(stage, workspace) for workspace in targets for stage in CACHED.values()]
     if any(workspace.target for workspace in targets):
         verdicts = tuple(workspace.path(paths.VERDICT) for workspace in targets)
-        definitions.append(_definition(replace(OVERVIEW_STAGE, reads=verdicts), UNNAMED))
-    definitions += [_definition(STAGES["gate"], workspace) for workspace in targets]
-    return _PREAMBLE + "\n".join(definitions)
+        stages.append((replace(OVERVIEW_STAGE, reads=verdicts), UNNAMED))
+    stages += [(STAGES["gate"], workspace) for workspace in targets]
+    command = _SHORT_COMMAND if launcher else _LONG_COMMAND
+    return _PREAMBLE + "\n".join(_definition(stage, workspace, command) for stage, workspace in stages)
 
 
-def _definition(stage: Stage, workspace: Workspace) -> str:
+def _definition(stage: Stage, workspace: Workspace, command: str) -> str:
     choice = f" --target {workspace.target}" if workspace.target else ""
-    lines = [f'cmd: env PATH="$DVC_ROOT/.venv/bin:$PATH" python -m pipeline stage {stage.name}{choice}']
+    lines = [f"cmd: {command} {stage.name}{choice}"]
     if stage.spec:
         reads = (paths.SPECS / f"{stage.name}.json", *stage.reads)
     else:

@@ -1,15 +1,17 @@
 """Edits a project's YAML files, and keeps their comments."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
 from pipeline.errors import ConfigError
+from pipeline.graph import LAUNCHER, dvc_yaml
 from pipeline.planning.composition import LIMIT_MB
 from pipeline.text.reading import read_text
+from pipeline.workspace import Workspace
 
 
 def present_text(path: Path) -> str:
@@ -39,6 +41,11 @@ def round_trip() -> YAML:
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", "null"))
     return yaml
+
+
+def todays_pipeline(targets: Sequence[Workspace]) -> Any:
+    """A parsed dvc.yaml, with commands that work in this project."""
+    return round_trip().load(dvc_yaml(targets, launcher=LAUNCHER.exists()))
 
 
 def add_stages(own: Any, wanted: Any) -> None:

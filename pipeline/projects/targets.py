@@ -9,12 +9,12 @@ import yaml
 from pipeline.errors import ConfigError, InputError
 from pipeline.experiments.lockfile import declared_stages, declared_targets
 from pipeline.files import remove, write_text
-from pipeline.graph import CACHED, OVERVIEW_STAGE, STAGES, dvc_yaml
+from pipeline.graph import CACHED, OVERVIEW_STAGE, STAGES
 from pipeline.planning.composition import dump_yaml
 from pipeline.planning.named_targets import Changes, compose_target, read_changes
 from pipeline.planning.overrides import Composer
 from pipeline.planning.plan import parse_settings
-from pipeline.projects.editing import add_stages, edited, round_trip
+from pipeline.projects.editing import add_stages, edited, round_trip, todays_pipeline
 from pipeline.workspace import ARTIFACTS, CONF, OVERVIEW, PIPELINE, SPECS, TARGET_CONFIGS, TARGETS, UNNAMED, Workspace
 
 _HEADER = "# What this target changes in conf/config.yaml. A line such as `engine: llama_cpp` chooses a preset.\n"
@@ -78,7 +78,7 @@ def _check_name(name: str, targets: Sequence[Workspace]) -> None:
 
 def _pipeline_with(targets: Sequence[Workspace]) -> str:
     dropped = [workspace for workspace in declared_targets() if workspace not in targets]
-    wanted = round_trip().load(dvc_yaml(targets))
+    wanted = todays_pipeline(targets)
     if UNNAMED in declared_targets() and UNNAMED in targets:
         # A dvc.yaml of an earlier release keeps its own stages until `upgrade` is run.
         present = round_trip().load(PIPELINE.read_bytes())["stages"]

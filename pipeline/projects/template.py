@@ -14,6 +14,7 @@ WORKFLOW = ".github/workflows/engines.yml"
 COPIED = (
     "conf",
     ".dvc/config",
+    ".dvc/stage",
     ".dvc/.gitignore",
     ".dvcignore",
     ".gitignore",

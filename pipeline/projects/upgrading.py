@@ -10,9 +10,8 @@ import pipeline
 from pipeline.errors import ConfigError
 from pipeline.experiments.lockfile import declared_targets
 from pipeline.files import read_json
-from pipeline.graph import dvc_yaml
 from pipeline.planning.presets import DEFAULTS, SEARCH_PATH
-from pipeline.projects.editing import add_stages, edited, present_text, round_trip
+from pipeline.projects.editing import add_stages, edited, present_text, round_trip, todays_pipeline
 from pipeline.projects.template import REQUIREMENTS, template
 from pipeline.workspace import CONF, PIPELINE
 
@@ -27,7 +26,7 @@ def needed_changes() -> Changes:
     """For the project in the working directory."""
     new = {Path(name): text for name, text in template().items()}
     changes: Changes = {
-        PIPELINE: edited(PIPELINE, lambda own: add_stages(own, round_trip().load(dvc_yaml(declared_targets())))),
+        PIPELINE: edited(PIPELINE, lambda own: add_stages(own, todays_pipeline(declared_targets()))),
         CONFIG: edited(CONFIG, _use_packaged_presets),
     }
     for path, text in new.items():

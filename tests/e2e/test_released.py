@@ -227,7 +227,7 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
     assert compose_params(Path("conf"), ["quantize=int4"])[0]["quantize"]["head"] == "none"
     assert "# ours" in project.read("conf/config.yaml") and own_stage in project.read("dvc.yaml")
     stages = yaml.safe_load(project.read("dvc.yaml"))["stages"]
-    for name, definition in yaml.safe_load(dvc_yaml())["stages"].items():
+    for name, definition in yaml.safe_load(dvc_yaml(launcher=False))["stages"].items():
         assert stages[name] == definition | {key: stages[name][key] for key in ("cmd", "deps")}
         assert definition["cmd"].endswith(stages[name]["cmd"])  # a new command would repeat the stage
         assert set(stages[name]["deps"]) == set(definition["deps"])

@@ -17,7 +17,7 @@ from pipeline.graph import STAGES
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
-SHIPPED = ("pipeline", "conf", "dvc.yaml", ".dvcignore", ".gitignore", ".dvc/config", ".dvc/.gitignore")
+SHIPPED = ("pipeline", "conf", "dvc.yaml", ".dvcignore", ".gitignore", ".dvc/config", ".dvc/stage", ".dvc/.gitignore")
 SMALL = {
     "quantize.calib.source": "conf/data/tiny-calibration.txt",
     "quantize.calib.size": 4,

@@ -15,6 +15,7 @@ from pipeline.projects.upgrading import needed_changes
 @pytest.fixture
 def target(here, capsys):
     here.write("dvc.yaml", dvc_yaml())
+    here.write(".dvc/stage", "")
 
     def run(*arguments, ok=True):
         assert (main(["target", *arguments]) == 0) == ok
