@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -23,12 +23,25 @@ _NO_TELEMETRY = {
     "TRTLLM_NO_USAGE_STATS": "1",
 }
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
-_HEARTBEAT_S = 15
+_PROGRESS_LINE_S = 15
+_BAR: dict[str, Any] = {"leave": False, "dynamic_ncols": True}
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream)
+        self.on_terminal = stream.isatty()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Above the progress bars, if there can be any."""
+        tqdm = sys.modules.get("tqdm")
+        with tqdm.tqdm.external_write_mode(self.stream) if tqdm and self.on_terminal else nullcontext():
+            super().emit(record)
 
 
 def quiet_libraries() -> None:
@@ -39,7 +52,7 @@ def quiet_libraries() -> None:
 
 
 def show_log(stream: TextIO, level: int = logging.INFO) -> None:
-    handler = logging.StreamHandler(stream)
+    handler = _Handler(stream)
     handler.setFormatter(_Formatter())
     log.handlers = [handler]
     log.setLevel(level)
@@ -72,36 +85,55 @@ def noise_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def working(label: str) -> Iterator[None]:
-    """Announce a step of unknown length, and say now and then that it is still going."""
-    start = time.monotonic()
-    done = threading.Event()
-
-    def beat() -> None:
-        while not done.wait(_HEARTBEAT_S):
-            log.info("  %s: %.0f s so far", label, time.monotonic() - start)
-
+    """Announce a step of unknown length."""
     log.info("%s", label)
-    threading.Thread(target=beat, daemon=True).start()
-    try:
+    with clock():
         yield
-    finally:
-        done.set()
+
+
+@contextmanager
+def clock(label: str = "") -> Iterator[None]:
+    """On a terminal, one line shows the time so far, and is erased at the end."""
+    if (screen := _terminal()) is None:
+        yield
+        return
+    from tqdm import tqdm
+
+    done = threading.Event()
+    with tqdm(desc=label, bar_format="  {elapsed} {desc}", file=screen, delay=2, miniters=1, **_BAR) as line:
+
+        def tick() -> None:
+            while not done.wait(1):
+                line.update()
+
+        ticking = threading.Thread(target=tick, daemon=True)
+        ticking.start()
+        try:
+            yield
+        finally:
+            done.set()
+            ticking.join()
 
 
 def track(items: Sequence[T], label: str, unit: str = "", *, start: int = 0) -> Iterator[T]:
     """Iterate from `start` on, with a progress bar on a terminal, or with an occasional line elsewhere."""
     from tqdm import tqdm
 
-    screen = next((handler.stream for handler in log.handlers if isinstance(handler, logging.StreamHandler)), None)
     rest = items[start:]
-    if screen is not None and screen.isatty() and log.isEnabledFor(logging.INFO):
-        style: dict[str, Any] = {"unit": f" {unit}", "leave": False, "delay": 0.5, "dynamic_ncols": True}
-        yield from tqdm(rest, desc=label, total=len(items), initial=start, file=screen, **style)
+    if screen := _terminal():
+        look = f"  {{desc}}: {{n}} of {{total}} {unit}".rstrip() + " |{bar:20}| {remaining} left"
+        yield from tqdm(rest, label, len(items), initial=start, file=screen, bar_format=look, delay=0.5, **_BAR)
         return
     began = last = time.monotonic()
     for done, item in enumerate(rest):
-        if (now := time.monotonic()) - last > _HEARTBEAT_S:
+        if (now := time.monotonic()) - last > _PROGRESS_LINE_S:
             left = tqdm.format_interval((now - began) / done * (len(rest) - done))
             log.info("  %s: %s, %s left", label, f"{start + done} of {len(items)} {unit}".rstrip(), left)
             last = now
         yield item
+
+
+def _terminal() -> TextIO | None:
+    """The stream of our log, if a person is watching it."""
+    screens = (handler.stream for handler in log.handlers if isinstance(handler, _Handler) and handler.on_terminal)
+    return next(screens, None) if log.isEnabledFor(logging.INFO) else None

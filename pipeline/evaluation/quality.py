@@ -16,7 +16,7 @@ import numpy as np
 from pipeline.checkpoints.reader import Checkpoint
 from pipeline.checkpoints.requantized import Requantized
 from pipeline.checkpoints.simulation import LayeredSimulation
-from pipeline.console import log, working
+from pipeline.console import log, track, working
 from pipeline.errors import EnginesmithError, NoLogitsError
 from pipeline.evaluation import generation, stretches, weights
 from pipeline.evaluation.answers import check_answers
@@ -111,10 +111,10 @@ def measure_quality(
             with working("Scoring the engine"):
                 comparison.score(runner)
             release_memory()
-        with working("Checking generation"):
-            measured.results += _guarded("goldens.tokens", partial(check_answers, bench, goldens))
-            for name, probe in probes.items():
-                measured.results += _guarded(name, partial(probe, bench))
+        log.info("Checking generation")
+        probes = {"goldens.tokens": lambda bench: check_answers(bench, goldens)} | probes
+        for name in track(list(probes), "Generation", "checks"):
+            measured.results += _guarded(name, partial(probes[name], bench))
     return measured
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from pipeline import machine
-from pipeline.console import log
+from pipeline.console import clock, log
 from pipeline.errors import InputError, UnsupportedError
 from pipeline.experiments.trials import Step
 from pipeline.experiments.worker import Job, StepResult, run_job
@@ -20,7 +20,6 @@ from pipeline.experiments.worker import Job, StepResult, run_job
 ATTEMPTS = 3
 # Without this Ray finds its own address by routing to a public one, and listens there. It is read on import.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_POLL_S = 30
 
 
 @contextmanager
@@ -135,10 +134,9 @@ class Scheduler:
                     yield step, StepResult(False, f"error: No node of the cluster has {step.trials[0].gpus} GPUs.")
             if not self._running:
                 return
-            ended = self._ray.wait(list(self._running), timeout=_POLL_S)[0]
-            if not ended:
-                first, *rest = self._running.values()
-                log.info("  still going: %s%s", first.label, f", and {len(rest)} more" if rest else "")
+            first, *rest = self._running.values()
+            with clock(first.label + (f", and {len(rest)} more" if rest else "")):
+                ended = self._ray.wait(list(self._running))[0]
             for task in ended:
                 step = self._running.pop(task)
                 if (done := self._collect(task, step)) is None:
