@@ -78,7 +78,7 @@ def test_hydras_sweep_syntax():
         ("a=2", "b=x", "+c=[3]"),
     ]
     assert expand(["a=range(32,97,32)"], conf) == [("a=32",), ("a=64",), ("a=96",)]
-    assert expand(["quantize=glob(int4*)"], conf) == [("quantize=int4",), ("quantize=int4_awq",)]
+    assert expand(["quantize=glob(int4*)"], conf) == [(f"quantize=int4{kind}",) for kind in ("", "_awq", "_gptq")]
     assert expand(["a='x,y',z", "~b"], conf) == [("a='x,y'", "~b"), ("a=z", "~b")]
     for bad in (["a"], ["a=interval(0,1)"], ["a=1", "a=2"], ["quantize=glob(zz*)"], ["a=[1"]):
         with pytest.raises(ConfigError):

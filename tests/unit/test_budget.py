@@ -13,11 +13,12 @@ from pipeline.checkpoints.reader import Checkpoint
 from pipeline.engines import registry
 from pipeline.errors import ConfigError
 from pipeline.evaluation.weights import check_checkpoint
-from pipeline.files import read_json
+from pipeline.files import folder_files, read_json, sha256
 from pipeline.formats import CheckpointRequirements
 from pipeline.models.layered_original import LayeredOriginal
 from pipeline.quantization.choosing import KL_MARGIN
 from pipeline.quantization.job import CalibrateJob
+from pipeline.quantization.progress import Progress
 from pipeline.quantization.standalone import make_checkpoint
 from pipeline.text.tokenizer_import import import_tokenizer
 from tests.support import tiny
@@ -51,6 +52,30 @@ def test_gptq_is_nearer_to_the_original_than_int4_on_other_text(zoo, tmp_path, f
     model = zoo.model(family)
     plain, ours = (made(zoo, model, recipe_for(name, head="int4"), tmp_path / name) for name in ("int4", "int4_gptq"))
     assert loss(zoo, model, ours) < 0.8 * loss(zoo, model, plain)
+
+
+@pytest.mark.parametrize("name", ["int4_gptq", "auto"])
+def test_a_stopped_calibration_ends_with_the_same_bytes(zoo, tmp_path, monkeypatch, name):
+    model, recipe = zoo.model("granitemoe"), recipe_for(name)
+    finished, add = [], Progress.add
+
+    def stop_once(self, index, *rest):
+        finished.append(index)
+        if finished == [0, 1]:
+            raise KeyboardInterrupt
+        add(self, index, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "add", stop_once)
+        with pytest.raises(KeyboardInterrupt):
+            made(zoo, model, recipe, tmp_path / "stopped", progress=tmp_path / "progress")
+        made(zoo, model, recipe, tmp_path / "resumed", progress=tmp_path / "progress")
+    made(zoo, model, recipe, tmp_path / "whole")
+    assert finished[:3] == [0, 1, 1]
+    whole, resumed = (folder_files(tmp_path / one) for one in ("whole", "resumed"))
+    assert {name: sha256(path) for name, path in resumed.items()} == {
+        name: sha256(path) for name, path in whole.items()
+    }
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
