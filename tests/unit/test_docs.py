@@ -36,7 +36,7 @@ def test_the_commands_page_names_every_command():
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
         for name, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
