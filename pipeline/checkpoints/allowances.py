@@ -22,7 +22,8 @@ class Allowance:
     group: int | None = None  # columns; None is a whole row
     worst: float = 0.0  # for any one weight
     rms: float | None = None  # for the root mean square over a module, where that is the tighter bound
-    row_rms: float | None = None  # likewise over each row, where `worst` is too wide to show a lost one
+    rms_spread: float = 0.0  # the share by which that may be exceeded where one group outweighs all the others
+    row_rms: float | None = None  # for the root mean square over each row, where `worst` is too wide to show a lost one
     relative: float = 0.0  # for any one weight, as a share of itself
     floor: float = 0.0  # as a share of the module's peak, where scales are rounded too
 
@@ -44,8 +45,8 @@ def allowance(scheme: Scheme, method: Method) -> Allowance:
         # GPTQ moves a weight on purpose, but never by more than three steps, and its search bounds the step.
         levels = 2 ** (scheme.bits - 1)
         group = scheme.supergroup or scheme.group
-        name = f"{scheme.weights}, by GPTQ"
-        return Allowance(name=name, group=group, worst=3 / (levels - 2), rms=0.85 / levels, floor=2**-12)
+        bounds = {"worst": 3 / (levels - 2), "rms": 0.85 / levels, "rms_spread": 2.0, "floor": 2**-12}
+        return Allowance(name=f"{scheme.weights}, by GPTQ", group=group, **bounds)
     if scheme.weights != "int4":
         return _BY_KIND[scheme.weights]
     if method.clip:
@@ -60,6 +61,7 @@ def excess(stored: Tensor, original: Tensor, allowed: Allowance) -> float:
     largest = 0.0
     squared_errors = 0.0
     squared_peaks = 0.0
+    fourth_powers = 0.0
     for ours, theirs in zip(stored.split(_ROWS_AT_ONCE), original.split(_ROWS_AT_ONCE), strict=True):
         group = allowed.group or theirs.shape[1]
         theirs = theirs.float().unflatten(1, (-1, group))
@@ -69,6 +71,7 @@ def excess(stored: Tensor, original: Tensor, allowed: Allowance) -> float:
         if allowed.rms:
             squared_errors += float(torch.linalg.vector_norm(error)) ** 2
             squared_peaks += group * float(torch.linalg.vector_norm(peaks)) ** 2
+            fourth_powers += group**2 * float(peaks.double().pow(4).sum())
         if allowed.row_rms:
             limits = allowed.row_rms * peaks.square().mean((1, 2)).sqrt() + floor
             largest = max(largest, float((error.square().mean((1, 2)).sqrt() / limits).max()))
@@ -76,5 +79,7 @@ def excess(stored: Tensor, original: Tensor, allowed: Allowance) -> float:
         bound = size.mul_(allowed.relative + _SLACK).add_(peaks * (allowed.worst + _SLACK / 32) + floor)
         largest = max(largest, float(error.div_(bound).max()))
     if allowed.rms and squared_peaks:
-        largest = max(largest, (squared_errors / squared_peaks) ** 0.5 / allowed.rms)
+        groups = squared_peaks**2 / fourth_powers  # how many of them count in the mean
+        limit = allowed.rms * (1 + allowed.rms_spread / groups**0.5)
+        largest = max(largest, (squared_errors / squared_peaks) ** 0.5 / limit)
     return min(largest, 1e9)

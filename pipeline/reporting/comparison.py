@@ -21,7 +21,7 @@ def comparison_text(ranking: Ranking) -> str:
     if ranking.groups:
         requirement = ranking.groups[0].requirement
         blocks.append(
-            f"* is on the Pareto front: it {requirement}, and no other that does beats it in KL, speed and size at once."
+            f"* is on the Pareto front: it {requirement}, and no other that does is better in KL, speed and size."
         )
     if ranking.unfinished:
         lines = [one_line(f"  {run.name} ({settings}): {run.status}") for run, settings in ranking.unfinished]

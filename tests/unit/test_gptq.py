@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pipeline.budget import Packaging
@@ -78,6 +78,7 @@ def test_the_output_is_far_nearer_than_by_rounding_to_nearest_and_nearer_with_si
 
 @each_scheme
 @given(seed=st.integers(0, 1000), tokens=st.sampled_from([1, 40, 2048]), signed=st.booleans())
+@example(seed=69, tokens=2048, signed=False)  # a few outliers make up all of the mean error
 def test_no_weight_leaves_its_allowance_whatever_the_text(scheme, seed, tokens, signed):
     weight, _, moments = layer(seed, tokens=tokens)
     weight[0] = 0
