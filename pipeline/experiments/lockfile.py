@@ -38,9 +38,8 @@ def unfinished_stage(read: Reader, last: str = "report") -> str | None:
         for dep in inputs:
             if dep["path"] in makers and makers[dep["path"]][1] != dep["md5"]:
                 return name
-        # These are in Git, but for the one that lies in a cached folder.
         entries = (*inputs, *stages[name].get("outs", ()))
-        files = (entry for entry in entries if entry["path"].endswith(".json") and not _is_weights(entry["path"]))
+        files = (entry for entry in entries if _is_in_git(Path(entry["path"])))
         return name if any(_md5(read(entry["path"])) != entry["md5"] for entry in files) else None
 
     return check(last)
@@ -100,8 +99,10 @@ def _stages(read: Reader, name: str) -> dict[str, Any]:
         raise ArtifactError(f"{name} is damaged, or has a merge conflict.", "Restore it from Git.") from error
 
 
-def _is_weights(path: str) -> bool:
-    return Path(path).parts[-2:] == WEIGHTS.parts[-2:]
+def _is_in_git(path: Path) -> bool:
+    """Specs, metrics and plots are. A commit has no file that DVC caches, in whichever target's folder."""
+    cached = (output.path for stage in STAGES.values() for output in stage.outputs if output.cached)
+    return path.suffix == ".json" and not any(path.parts[-2:] == own.parts[-2:] for own in (*cached, WEIGHTS))
 
 
 def _md5(data: bytes | None) -> str | None:
