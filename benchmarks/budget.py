@@ -14,11 +14,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 from scratch import Scratch
 from tolerances import QUICK, UNTIMED, run_stages
 
-from pipeline import specs
 from pipeline.console import quiet_libraries
 from pipeline.manifest import read_manifest
 from pipeline.reporting.charts import Axis
@@ -41,7 +41,7 @@ class Build:
         return self.name.startswith("auto")
 
 
-def build(name: str, overrides: list[str], text: Path | None, done: dict[str, specs.Spec]) -> Build:
+def build(name: str, overrides: list[str], text: Path | None, done: dict[str, Any]) -> Build:
     start = perf_counter()
     run_stages(overrides, done)
     quality, verdict = Quality.read(QUALITY), Verdict.read(VERDICT)
@@ -115,7 +115,7 @@ def main() -> None:
     arguments = parser.parse_args()
     quiet_libraries()
     common = [f"model.source={arguments.model}", "engine=llama_cpp", *UNTIMED, *QUICK, *arguments.overrides]
-    done: dict[str, specs.Spec] = {}
+    done: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(Scratch(Path(root)).root):
         builds = [
             build(name, [*common, "quantize=none", f"engine.gguf_type={name}"], arguments.text, done)

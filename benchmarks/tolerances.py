@@ -12,6 +12,7 @@ import contextlib
 import importlib
 import json
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 from unittest import mock
@@ -22,7 +23,8 @@ from pipeline import specs
 from pipeline.console import quiet_libraries
 from pipeline.engines.llama_cpp.engine import GgufType
 from pipeline.evaluation.verdict import finding_limit
-from pipeline.graph import CACHED, downstream
+from pipeline.files import folder_files, sha256
+from pipeline.graph import CACHED
 from pipeline.planning.composition import compose_params, dump_yaml
 from pipeline.results import Quality, Verdict
 from pipeline.stages import configure
@@ -46,16 +48,23 @@ def overrides_of(build: str) -> list[str]:
     return [f"engine={engine}", f"quantize={name}", *more]
 
 
-def run_stages(overrides: list[str], done: dict[str, specs.Spec]) -> None:
-    """In this process, which spares each stage the imports. `done` has the specs of the last call."""
+def run_stages(overrides: list[str], done: dict[str, Any]) -> None:
+    """In this process, which spares each stage the imports. `done` has the key with which each stage last ran."""
     PARAMS.write_text(dump_yaml(compose_params(CONF, overrides)[0]))
     with mock.patch.dict("os.environ", DVC_EXP_NAME="benchmark"):
         configure.run()
-    wanted = {name: getattr(specs, stage.spec).read(name) for name, stage in CACHED.items()}
-    stale = downstream([name for name in CACHED if wanted[name] != done.get(name)])
-    for name in (name for name in CACHED if name in stale):
-        importlib.import_module(f"pipeline.stages.{name}").run(wanted[name], UNNAMED)
-    done |= wanted
+    for name, stage in CACHED.items():
+        spec = getattr(specs, stage.spec).read(name)
+        files = (file for path in stage.reads for file in (folder_files(path).values() if path.is_dir() else [path]))
+        key = spec, {file: digest(file, file.stat().st_mtime_ns) for file in files}
+        if done.get(name) != key:
+            importlib.import_module(f"pipeline.stages.{name}").run(spec, UNNAMED)
+            done[name] = key
+
+
+@cache
+def digest(path: Path, _modified: int) -> str:
+    return sha256(path)
 
 
 def report(build: str) -> dict[str, Any]:
@@ -89,7 +98,7 @@ def main() -> None:
     if arguments.quick:
         common += QUICK
         importlib.import_module("pipeline.evaluation.quality").PROBES.clear()
-    done: dict[str, specs.Spec] = {}
+    done: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(Scratch(Path(root)).root):
         for build in arguments.builds:
             run_stages([*common, *overrides_of(build), *arguments.overrides], done)
