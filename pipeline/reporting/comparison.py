@@ -122,5 +122,5 @@ def _axes(group: Group) -> dict[str, Axis]:
     return {
         "kl": Axis.decades("KL (nats); lower is better", losses),
         "decode_tokens_per_s": Axis.linear("decode (tokens/s)", [results.decode_tokens_per_s for results in found]),
-        "engine_mb": Axis.linear("size (MB)", [results.engine_mb for results in found]),
+        "engine_mb": Axis.around("size (MB)", [results.engine_mb for results in found]),
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.goldens.arrays import first_difference, read_batches
+from pipeline.goldens.arrays import Batch, first_difference, read_batches
 from pipeline.goldens.conversation import read_conversation
 from pipeline.goldens.replay import Replay
 from pipeline.manifest import Manifest
@@ -20,6 +20,7 @@ from pipeline.runtime.runner import BASE
 from pipeline.tasks.pairing import Pairs
 from pipeline.text.tokenizer import Tokenizer
 
+_DECADES_SHOWN = 4
 _LAYERS_SHOWN = 8
 _LAYERS_SPARED = 3
 _FLIPS_SHOWN = 100  # of each task, in each direction
@@ -63,7 +64,7 @@ def report_page(report: Report) -> str:
         **vars(report),
         curves=curves,
         percentiles=Axis.linear("share of tokens, best to worst (%)", [100]),
-        losses=Axis.decades("KL (nats)", [row["kl"] for row in report.kl_plot]) if curves else None,
+        losses=_loss_axis([row["kl"] for row in report.kl_plot]) if curves else None,
         flips_shown=_FLIPS_SHOWN,
         layers=report.layer_plot[:_LAYERS_SHOWN],
         sparing=sparing(report.layer_plot, report.manifest.recipe.exclude),
@@ -72,6 +73,12 @@ def report_page(report: Report) -> str:
         changes=list(_changes(report)),
         conversation=read_conversation(report.golden),
     )
+
+
+def _loss_axis(losses: list[float]) -> Axis:
+    """Some tokens lose next to nothing. Their decades would leave no room for the tokens that matter."""
+    least = max(losses) / 10**_DECADES_SHOWN
+    return Axis.decades("KL (nats)", [max(loss, least) for loss in losses])
 
 
 def sparing(layers: list[dict[str, Any]], excluded: tuple[str, ...]) -> list[tuple[str, float]]:
@@ -121,12 +128,21 @@ def _answers(report: Report) -> Iterator[Pair]:
             elif (margin := margins.get((batch.adapter, batch.case.name, batch.number, row))) is not None:
                 note += f", where the original's margin is {margin:.3g} logits"
             yield Pair(
-                label=f"{batch.name} (best of {beams} beams)" if beams > 1 else batch.name,
+                label=_how_asked(batch),
                 prompt=prompt,
                 note=note,
                 expected=split_at(report.tokenizer, expected, position) if expected else None,
                 actual=split_at(report.tokenizer, actual, position),
             )
+
+
+def _how_asked(batch: Batch) -> str:
+    rows = len(batch.prompts)
+    parts = [] if batch.adapter == BASE else [f"under lora-{batch.adapter}"]
+    parts.append("asked alone" if rows == 1 else f"in a batch of {rows}")
+    if batch.sampling.num_beams > 1:
+        parts.append(f"the best of {batch.sampling.num_beams} beams")
+    return ", ".join(parts)
 
 
 def _changes(report: Report) -> Iterator[Pair]:
