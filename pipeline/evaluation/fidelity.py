@@ -104,7 +104,7 @@ def score(runner: Runner, adapter: int, windows: np.ndarray, recorded: dict[str,
     heads = {name: model.head for name, model in recorded.items()}
 
     def parts() -> Iterator[Scores]:
-        for row in track(range(len(windows)), "Scoring"):
+        for row in track(range(len(windows)), "Scoring", "windows"):
             states = {name: file[row] for name, file in files.items()}
             yield from score_text(runner, Prompt(windows[row].tolist(), adapter), states, heads)
 

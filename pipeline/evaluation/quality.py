@@ -260,6 +260,7 @@ class _Comparison:
         self.measured.note(positions=positions)
         if len(ids) < 2:
             return
+        log.info("Scoring a window of %d tokens", len(ids))
         for uid in self.uids:
             label = "" if uid == BASE else f"adapters.{uid}."
             states = {name: np.load(self._far_file(name, uid), mmap_mode="r") for name in self.far_models}

@@ -57,6 +57,7 @@ def quantize_blocks(job: CalibrateJob, model: LayeredOriginal, description: Mode
         log.info("Going on after the %d of %d layers that an earlier run finished", done, model.layers)
     label = "Weighing the columns" if job.recipe.importance else "Copying the weights"
     label = f"Quantizing to {job.recipe.format}" if job.recipe.rounds else label
+    log.info("%s", label)
     for index in track(range(model.layers), label, "layers", start=done):
         part = model.load(index)
         result = _finish(job, part, description.only(index), passage, excluded)

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.batch_sizes import GRADIENT_TOKENS
 from pipeline.checkpoints.linear import Linear
-from pipeline.console import track
+from pipeline.console import log, track
 from pipeline.formats import Scheme
 from pipeline.models.backward import differentiable
 from pipeline.models.decoder import Decoder
@@ -34,7 +34,8 @@ def estimate_losses(
 ) -> Losses:
     """The candidates in `folder` must not have been fitted to `windows`, or their losses would seem smaller."""
     estimate = _Estimate(model, decoder, folder, schemes, windows.shape[1])
-    for batch in track(Rows.split(windows, GRADIENT_TOKENS), "Weighing each layer's loss", "batches"):
+    log.info("Estimating what each width would cost in each layer")
+    for batch in track(Rows.split(windows, GRADIENT_TOKENS), "Estimating", "batches"):
         estimate.add(torch.tensor(batch.ids, dtype=torch.int64, device=model.device))
     return {
         name: {kind: total / (2 * windows.size) for kind, total in totals.items()}
