@@ -23,7 +23,7 @@ class Axis:
     def around(cls, label: str, values: Sequence[float]) -> Self:
         """From below the least to above the greatest, in about five round steps."""
         low = min(values)
-        span = max(values) - low or 1
+        span = max(max(values) - low, max(values) / 10) or 1  # closer ticks would all have the same label
         unit = 10 ** math.floor(math.log10(span / 5))
         step = next(unit * factor for factor in (1, 2, 5, 10) if span <= 5 * unit * factor)
         return cls(label, [step * index for index in range(math.floor(low / step), math.ceil((low + span) / step) + 1)])
