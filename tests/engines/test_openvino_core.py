@@ -2,6 +2,11 @@ import shutil
 import subprocess
 import sys
 
+import psutil
+
+from pipeline.engines.opening import open_engine
+from pipeline.memory import release_memory
+
 CLOSE_IN_ORDER = """
 import gc, pathlib, signal, sys
 from pipeline.engines.opening import open_engine
@@ -35,3 +40,16 @@ def test_a_signal_is_handled_after_two_engines_were_closed_in_the_order_of_their
 def test_a_signal_is_handled_after_the_tokenizer_was_converted_for_an_export(zoo, tmp_path):
     folder = shutil.copytree(zoo.build("openvino", zoo.model())[0], tmp_path / "export")
     assert subprocess.check_output([sys.executable, "-c", EXPORT + SIGNAL, folder], text=True) == "handled\n"
+
+
+def test_memory_is_level_over_prompts_of_ever_new_lengths(zoo):
+    folder, _ = zoo.build("openvino", zoo.model(), dtype="auto")
+    with open_engine(folder) as runner:
+        resident = []
+        for totals in (range(380, 200, -1), range(200, 20, -1)):  # the longest first, for which the buffers grow
+            for total in totals:
+                runner.stepper.start(3)
+                runner.stepper.extend([[5] * ((total + row) // 3) for row in range(3)])
+            release_memory()
+            resident.append(psutil.Process().memory_info().rss)
+    assert resident[1] - resident[0] < 10e6

@@ -8,7 +8,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.engines.jobs import OpenJob, load_adapters
-from pipeline.engines.openvino.core import core
+from pipeline.engines.openvino.core import KERNELS_KEPT, core
 from pipeline.engines.openvino.engine import MODEL_FILE, Options
 from pipeline.errors import UnsupportedError
 from pipeline.models.lora import Adapter
@@ -30,6 +30,7 @@ class CompiledStepper(Stepper):
         self._adapters = {uid: self._lora_inputs(slots, one) for uid, one in enumerate([Adapter({}), *adapters], BASE)}
         # A thread that is pinned to a core has to wait whenever anything else runs there.
         properties = job.manifest.details["properties"] | {"ENABLE_CPU_PINNING": "NO"}
+        properties["CPU_RUNTIME_CACHE_CAPACITY"] = KERNELS_KEPT
         if threads := job.options.thread_limit():
             properties["INFERENCE_NUM_THREADS"] = threads
         self.compiled = core().compile_model(model, "CPU", properties)
