@@ -131,7 +131,9 @@ class Scheduler:
             for step in [step for step in waiting if all(earlier in self._places for earlier in step.after)]:
                 waiting.remove(step)
                 if not self._submit(step):
-                    yield step, StepResult(False, f"error: No node of the cluster has {step.trials[0].gpus} GPUs.")
+                    wanted = f"{step.trials[0].gpus} GPUs" if live_nodes() else "a CPU"
+                    remedy = "Add one, and run the sweep again: finished trials are kept."
+                    yield step, StepResult(False, f"error: No node of the cluster has {wanted}. {remedy}")
             if not self._running:
                 return
             first, *rest = self._running.values()
