@@ -20,6 +20,7 @@ from pipeline.experiments.worker import Job, StepResult, run_job
 ATTEMPTS = 3
 # Without this Ray finds its own address by routing to a public one, and listens there. It is read on import.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_POLL_S = 5
 
 
 @contextmanager
@@ -136,15 +137,23 @@ class Scheduler:
                     yield step, StepResult(False, f"error: No node of the cluster has {wanted}. {remedy}")
             if not self._running:
                 return
-            first, *rest = self._running.values()
-            with clock(first.label + (f", and {len(rest)} more" if rest else "")):
-                ended = self._ray.wait(list(self._running))[0]
-            for task in ended:
+            for task in self._wait():
                 step = self._running.pop(task)
                 if (done := self._collect(task, step)) is None:
                     waiting.append(step)
                 else:
                     yield step, done
+
+    def _wait(self) -> list[Any]:
+        """For some task to end. Ray would keep one waiting for ever whose last fit node is lost."""
+        first, *rest = self._running.values()
+        with clock(first.label + (f", and {len(rest)} more" if rest else "")):
+            while not (ended := self._ray.wait(list(self._running), timeout=_POLL_S)[0]):
+                nodes = live_nodes()
+                for task, step in self._running.items():
+                    if reservation(step, nodes, self._cpus, None) is None:
+                        self._ray.cancel(task, force=True)
+        return ended
 
     def _submit(self, step: Step) -> bool:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

@@ -5,6 +5,7 @@ import json
 import os
 import tarfile
 import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
@@ -175,24 +176,47 @@ def test_two_nodes_share_through_a_remote_and_outlive_the_loss_of_one(project, c
         assert (tmp_path / "remote/files/md5" / output["md5"][:2] / output["md5"][2:]).exists(), output["path"]
 
 
-def test_gpus_are_reserved_whole_and_a_cpu_benchmark_has_its_node(cluster, tmp_path):
-    """Ray is told of two GPUs that need not exist. The one stage notes what it was given, and when it ran."""
-    cluster.add("node", num_cpus=3, num_gpus=2)
-    note = 'date +%s.%N > note; echo "[$CUDA_VISIBLE_DEVICES]" >> note; sleep 2; date +%s.%N >> note'
-    files = {"dvc.yaml": yaml.safe_dump({"stages": {"note": {"cmd": note}}}), ".dvc/config": ""}
-    tarfile.open(fileobj=(empty := io.BytesIO()), mode="w").close()
-    site = WorkSite(root=tmp_path, work_dir=None, cache={}, remote=None, push_weights=False)
+def step(name, gpus, stages):
+    trial = SimpleNamespace(name=name, gpus=gpus, timed_on_cpu=not gpus)
+    return type("SmallStep", (Step,), {"memory_gb": 0.001})((trial,), stages)
 
-    def step(name, gpus, stages):
-        trial = SimpleNamespace(name=name, gpus=gpus, timed_on_cpu=not gpus)
-        return type("SmallStep", (Step,), {"memory_gb": 0.001})((trial,), stages)
+
+def scheduler_of(command, folder):
+    """For a project whose one stage, `note`, runs that command."""
+    files = {"dvc.yaml": yaml.safe_dump({"stages": {"note": {"cmd": command}}}), ".dvc/config": ""}
+    tarfile.open(fileobj=(empty := io.BytesIO()), mode="w").close()
+    site = WorkSite(root=folder, work_dir=None, cache={}, remote=None, push_weights=False)
 
     def job(step):
         return Job(site=site, experiment="x", stages=step.stages, files=files, wanted=("note",))
 
+    return Scheduler(empty.getvalue(), job, cpus=1)
+
+
+def test_a_sweep_ends_when_its_last_worker_is_lost(cluster, tmp_path):
+    cluster.add("head", num_cpus=0)
+    worker = cluster.add("worker", num_cpus=1)
+    started = tmp_path / "started"
+
+    def remove_the_worker():
+        while not started.exists():
+            time.sleep(0.1)
+        cluster.remove_node(worker, allow_graceful=False)
+
+    threading.Thread(target=remove_the_worker, daemon=True).start()
+    steps = [step(name, 0, ["note"]) for name in ("running", "queued")]
+    with connected(cluster.address):
+        done = dict(scheduler_of(f"touch '{started}'; sleep 300", tmp_path).run(steps))
+    assert ["No node of the cluster has a CPU" in done[step].log for step in steps] == [True, True]
+
+
+def test_gpus_are_reserved_whole_and_a_cpu_benchmark_has_its_node(cluster, tmp_path):
+    """Ray is told of two GPUs that need not exist. The one stage notes what it was given, and when it ran."""
+    cluster.add("node", num_cpus=3, num_gpus=2)
+    note = 'date +%s.%N > note; echo "[$CUDA_VISIBLE_DEVICES]" >> note; sleep 2; date +%s.%N >> note'
     steps = [step("one", 1, ["note"]), step("cpu", 0, ["note"]), step("timed", 0, []), step("two", 2, [])]
     with connected(cluster.address):
-        done = dict(Scheduler(empty.getvalue(), job, cpus=1).run([*steps, too_many := step("three", 3, ["note"])]))
+        done = dict(scheduler_of(note, tmp_path).run([*steps, too_many := step("three", 3, ["note"])]))
     assert "No node of the cluster has 3 GPUs" in done[too_many].log
     assert all(done[step].ok for step in steps), [result.log for result in done.values()]
     notes = {step.trials[0].name: done[step].files["note"].decode().split() for step in steps}
