@@ -154,12 +154,12 @@ WEIGHTS = [
            (".contiguous()", '.contiguous().clone(); narrow[:1] *= name != "blk.1.ffn_up.weight"'),
            "weights.engine"),
     Defect("llama.cpp is asked for another type", "gguf_type", "build", f"{LLAMA_CPP}.build:build",
-           ("options.gguf_type, importance", '"Q4_1", importance'), "weights.type"),
+           ("options.gguf_type,\n", '"Q4_1",\n'), "weights.type"),
 ]
 SEARCH = [
     of_quantization("smoothing reaches no norm", "auto", "calibrate", "quantization.smoothing:fold_into_norm",
                     ("norm.offset) * factors", "norm.offset) * 1"), "weights.modules"),
-    of_quantization("GPTQ loses a column", "auto", "calibrate", "quantization.gptq:_integers",
+    of_quantization("GPTQ loses a column", "gptq", "calibrate", "quantization.gptq:_integers",
                     ("    return integers", "    integers[:, -1] = 0\n    return integers"), "weights.modules"),
     of_quantization("the search is too hopeful", "auto", "quantize", "quantization.choosing:_place",
                     ("[: last + 1] * KL_MARGIN", "[: last + 1] / 3"), "budget.kl"),

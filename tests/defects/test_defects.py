@@ -27,6 +27,7 @@ BUILDS = {
     "stateful": ("openvino", "int8", {"engine.paged_attention": False}),
     "llama_cpp": ("llama_cpp", "int8", WITH_ADAPTER),
     "gguf_type": ("llama_cpp", "none", {"engine.gguf_type": "Q4_0"}),
+    "gptq": ("openvino", "int4_gptq", {}),
     "auto": ("llama_cpp", "auto", WITH_ADAPTER | {"quantize.max_kl": 0.03}),
     "merged": ("openvino", "int4", WITH_ADAPTER | {"lora.mode": "merged", "model.prompt_template": "vicuna"}),
     "aoti": ("aoti", "int8", {}),
