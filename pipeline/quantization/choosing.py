@@ -20,7 +20,7 @@ from pipeline.quantization.candidates import FOLDER, LOSSES, Candidates, Losses,
 from pipeline.quantization.knapsack import Knapsack
 from pipeline.quantization.units import Unit, model_units, require_room
 
-# Other text of the same kind has measured up to this many times the estimate; see docs/benchmarks.md.
+# Room for other text and other models. SmolLM2 measures about its estimate; see docs/benchmarks.md.
 KL_MARGIN = 1.5
 _POINTS = 40
 _SHARD_BYTES = 10e9
