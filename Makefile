@@ -60,3 +60,8 @@ test-tensorrt-llm: $(DEVELOPMENT)
 test: .venv/transformers4
 .venv/transformers4: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.3 tokenizers==0.22.2 huggingface_hub==0.36.2
+
+# For the GPU kernels' tests on a CPU. It is kept apart, since torch and ModelOpt act otherwise where they find it.
+test: $(if $(filter Linux,$(shell uname)),.venv/triton)
+.venv/triton: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.7.1
