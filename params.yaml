@@ -30,6 +30,7 @@ engine:
   name: openvino
   kv_cache_precision: auto
   activation_group_size: 0
+  compute: f32
   paged_attention: auto
 lora:
   sources: []

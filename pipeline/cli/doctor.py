@@ -59,4 +59,6 @@ def _examine_machine(conf: Path) -> int:
         print(f"{part.subject:<22}{'not ready' if part.missing else 'ready':<11}{part.detail}".rstrip())
         for item in part.missing:
             print(f"    {item.problem}\n    -> {item.remedy}")
+        for suggestion in part.suggestions:
+            print(f"    Try {suggestion.override}: {suggestion.effect}")
     return int(any(part.required and part.missing for part in parts))

@@ -69,6 +69,14 @@ class Missing:
 
 
 @dataclass(frozen=True)
+class Suggestion:
+    """A setting that trades some precision for speed on certain hardware."""
+
+    override: str
+    effect: str
+
+
+@dataclass(frozen=True)
 class OwnFormat:
     """A format that an engine rounds to by itself, and the gate's defaults for it, as in `Preset`."""
 
@@ -130,6 +138,13 @@ class Engine(ABC, Generic[Options]):
         missing = [name for name in self.libraries if machine.version(name) is None]
         remedy = machine.install_command(self.extra, *self.libraries)
         return [Missing(f"{name} is not installed.", remedy) for name in missing]
+
+    def suggestions(self, hardware: machine.Hardware) -> list[Suggestion]:
+        return []
+
+    def warnings(self, options: Options) -> list[str]:
+        """For the verdict: what the options ask for, and this machine cannot measure."""
+        return []
 
     def check_model(self, model: Model, limits: Limits, capabilities: Capabilities) -> None:
         """Raise UnsupportedError unless it computes this model, whatever the other settings.

@@ -3,11 +3,13 @@
 import configparser
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import machine
-from pipeline.engines.base import Missing
+from pipeline.engines.base import Missing, Suggestion
+from pipeline.engines.options import EngineOptions
 from pipeline.engines.registry import ENGINES, engine, parse_options
 from pipeline.errors import EnginesmithError
 from pipeline.planning.composition import compose_params, load_yaml
@@ -22,6 +24,7 @@ class Readiness:
     detail: str
     missing: list[Missing]
     required: bool = False  # the project's present target cannot be built without it
+    suggestions: Sequence[Suggestion] = ()
 
 
 def diagnose(conf: Path, params: Path) -> list[Readiness]:
@@ -34,17 +37,22 @@ def diagnose(conf: Path, params: Path) -> list[Readiness]:
         chosen = current.get("name") == name
         try:
             composed = current if chosen else compose_params(conf, [f"engine={name}"])[0]["engine"]
-            options = parse_options(composed)
-            missing = engine(name).missing(options)
-            detail = "" if missing else f"on {engine(name).hardware(options).name}"
+            parts.append(_engine_readiness(parse_options(composed), required=chosen))
         except EnginesmithError as error:
-            missing = [Missing(error.problem, error.remedy)]
-            detail = ""
-        parts.append(Readiness(f"engine={name}", detail, missing, required=chosen))
+            parts.append(Readiness(f"engine={name}", "", [Missing(error.problem, error.remedy)], required=chosen))
     for extra, library in _EXTRAS.items():
         absent = Missing(f"{library} is not installed.", machine.install_command(extra, library))
         parts.append(Readiness(f"extra {extra}", "", [] if machine.version(library) else [absent]))
     return parts
+
+
+def _engine_readiness(options: EngineOptions, *, required: bool) -> Readiness:
+    declared = engine(options.name)
+    subject = f"engine={options.name}"
+    if missing := declared.missing(options):
+        return Readiness(subject, "", missing, required)
+    hardware = declared.hardware(options)
+    return Readiness(subject, f"on {hardware.name}", [], required, declared.suggestions(hardware))
 
 
 def _missing_tools() -> list[Missing]:

@@ -69,7 +69,7 @@ def make_plan(
     if outside := [token for token in config.model.end_tokens if token >= target.model.vocab]:
         raise ConfigError(f"model.end_tokens has {outside[0]}, outside the vocabulary of {target.model.vocab}.")
     name = _name(config, conf)
-    warnings = (*intake.warnings(), *warnings)
+    warnings = (*intake.warnings(), *engine(options.name).warnings(options), *warnings)
     return Plan(name, target, Keys(name, target, model, adapters, pins, warnings, workspace).all(), warnings)
 
 

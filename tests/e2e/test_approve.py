@@ -181,6 +181,7 @@ def test_each_choice_of_precision_has_its_own_goldens_and_a_limit_does_not():
         folder(options={"dtype": "float32"}),
         folder(options={"kv_cache_precision": "u8"}),
         folder(options={"activation_group_size": 32}),
+        folder(options={"compute": "bf16"}),
         folder(options={"name": "llama_cpp"}),
         folder(options={"name": "llama_cpp", "flash_attention": False}),
         folder(options={"name": "llama_cpp", "gguf_type": "Q4_0"}),

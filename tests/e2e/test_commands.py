@@ -256,6 +256,16 @@ def test_doctor_names_each_engine_and_fails_only_if_the_target_cannot_be_built(r
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "suggested"),
+    [("avx2", []), ("avx2 avx_vnni", ["activation_group_size=32"]), ("amx_bf16 avx2", ["compute=bf16"])],
+)
+def test_doctor_suggests_the_options_that_this_processor_has_kernels_for(run, monkeypatch, flags, suggested):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("pipeline.machine.cpu", lambda: f"A processor (x86_64 {flags})")
+    assert re.findall(r"Try engine\.(\S+):", run("doctor").out) == suggested
+
+
 @pytest.mark.parametrize("by_requests", [False, True])
 def test_a_stopped_answer_stays_in_the_conversation_as_far_as_it_got(zoo, engine, by_requests):
     def stop_after_three(tokens):

@@ -64,6 +64,23 @@ def test_an_option_of_the_engine_can_be_set_in_the_config(here):
     assert here.json("artifacts/specs/build.json")["engine"]["kv_cache_precision"] == "u8"
 
 
+def test_arithmetic_that_the_processor_lacks_is_never_passed_in_silence(here, monkeypatch):
+    monkeypatch.setattr(machine, "cpu", lambda: "Old (x86_64 avx2)")
+    here.configure({"engine.activation_group_size": 32})
+    assert "no VNNI" in here.warnings()
+    here.configure({"engine.activation_group_size": 32, "engine.compute": "bf16"})
+    assert "engine.compute=f32" in here.refusal()
+    monkeypatch.setattr(machine, "cpu", lambda: "New (x86_64 amx_bf16 avx2 avx_vnni)")
+    assert "VNNI" not in here.warnings()
+
+
+@pytest.mark.parametrize(("key", "value"), [("dtype", "float32"), ("kv_cache_precision", "f32")])
+def test_bfloat16_arithmetic_is_refused_beside_a_setting_that_it_would_undo(here, monkeypatch, key, value):
+    monkeypatch.setattr(machine, "cpu", lambda: "New (x86_64 avx2 avx512_bf16)")
+    here.configure({"engine.compute": "bf16", f"engine.{key}": value})
+    assert f"engine.{key}={value}" in here.refusal()
+
+
 @pytest.mark.parametrize("key", ["max_total_kl", "min_total_top1", "max_engine_kl", "min_speedup"])
 def test_a_limit_that_cannot_be_checked_is_an_error(here, key):
     here.configure({f"gate.{key}": 0.5, "reference.enabled": False})

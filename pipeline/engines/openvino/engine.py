@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline import machine
 from pipeline.budget import Packaging
-from pipeline.engines.base import Capabilities, Engine, Footprint, Target
+from pipeline.engines.base import Capabilities, Engine, Footprint, Missing, Suggestion, Target
 from pipeline.engines.options import EngineOptions
 from pipeline.errors import ConfigError
 from pipeline.formats import FLOAT, INT4, INT8
@@ -30,6 +30,8 @@ _UNPAGED = (
     Feature.DELTA_NET,
     Feature.SHORT_CONV,
 )
+_INTEGER_PRODUCTS = {"avx_vnni", "avx512_vnni"}
+_BF16_PRODUCTS = {"avx512_bf16", "amx_bf16"}
 
 
 def unpaged_features(model: Model) -> list[Feature]:
@@ -41,6 +43,7 @@ class Options(EngineOptions):
 
     kv_cache_precision: Literal["f32", "f16", "u8"] | Auto
     activation_group_size: Natural
+    compute: Literal["f32", "bf16"] = "f32"
     paged_attention: bool | Auto = False
 
     def pages(self, model: Model) -> bool:
@@ -60,9 +63,9 @@ class Options(EngineOptions):
 
     def properties(self) -> dict[str, str]:
         """OpenVINO's own defaults for these differ from one CPU to the next, so all three are always set."""
-        cache = "f32" if self.strict else "f16"
+        cache = "f32" if self.strict else {"f32": "f16", "bf16": "bf16"}[self.compute]
         return {
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": self.compute,
             "KV_CACHE_PRECISION": cache if self.kv_cache_precision == "auto" else self.kv_cache_precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(self.activation_group_size),
         }
@@ -82,21 +85,50 @@ class OpenVino(Engine[Options]):
     )
     libraries = ("openvino",)
 
+    def missing(self, options: Options) -> list[Missing]:
+        missing = super().missing(options)
+        # OpenVINO would compute in float32 and say nothing, so the gate would judge another engine than is deployed.
+        if options.compute == "bf16" and not _BF16_PRODUCTS & self.hardware(options).extensions:
+            problem = "engine.compute is bf16, and this processor has neither AVX512-BF16 nor AMX."
+            missing.append(Missing(problem, "Use a processor that has, or build with engine.compute=f32."))
+        return missing
+
+    def suggestions(self, hardware: machine.Hardware) -> list[Suggestion]:
+        found = []
+        if _INTEGER_PRODUCTS & hardware.extensions:
+            found.append(Suggestion("engine.activation_group_size=32", "integer weights are multiplied by VNNI"))
+        if _BF16_PRODUCTS & hardware.extensions:
+            found.append(Suggestion("engine.compute=bf16", "all weights are multiplied in bfloat16"))
+        return found
+
+    def warnings(self, options: Options) -> list[str]:
+        if options.activation_group_size and not _INTEGER_PRODUCTS & self.hardware(options).extensions:
+            return [
+                "This processor has no VNNI, so engine.activation_group_size does nothing here and is not measured. "
+                "Build on the kind of processor that will run the engine."
+            ]
+        return []
+
     def check(self, target: Target[Options]) -> None:
         options = target.options
         lossy = options.kv_cache_precision not in ("auto", "f32") or options.activation_group_size
-        if options.strict and lossy:
+        if options.strict and (lossy or options.compute != "f32"):
             raise ConfigError(
-                "engine.dtype=float32 is strict precision, but engine.kv_cache_precision or "
+                "engine.dtype=float32 is strict precision, but engine.compute, engine.kv_cache_precision or "
                 "engine.activation_group_size asks for a lossy shortcut.",
                 "Leave them at their defaults, or set engine.dtype=auto.",
+            )
+        if options.compute == "bf16" and options.kv_cache_precision in ("f32", "f16"):
+            raise ConfigError(
+                f"engine.compute=bf16 cannot keep engine.kv_cache_precision={options.kv_cache_precision}.",
+                "Set the cache to auto, which is bf16 here, or to u8.",
             )
         if options.paged_attention is True and (obstacle := options.paging_obstacle(target.model)):
             raise ConfigError(f"engine.paged_attention is true, but {obstacle}.", "Set it to auto.")
 
     def footprint(self, target: Target[Options], size: float) -> Footprint:
         """The CPU plugin lays the weights out anew."""
-        cache = {"f32": 4, "f16": 2, "u8": 1}[target.options.properties()["KV_CACHE_PRECISION"]]
+        cache = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1}[target.options.properties()["KV_CACHE_PRECISION"]]
         return Footprint(weights=size, mapped=size, cache_number=cache)
 
     def packaging(self, target: Target[Options]) -> Packaging:
@@ -122,6 +154,8 @@ class OpenVino(Engine[Options]):
             tags.append(f"cache_{options['kv_cache_precision']}")
         if options.get("activation_group_size"):
             tags.append(f"activations_g{options['activation_group_size']}")
+        if options.get("compute", "f32") != "f32":
+            tags.append(f"compute_{options['compute']}")
         return tags
 
     def max_engine_kl(self, target: Target[Options]) -> float:

@@ -6,6 +6,7 @@ Its kernel prefills a long prompt about three times as fast as that of the state
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -71,7 +72,8 @@ class PagedStepper(CompiledStepper):
         past = [pages.reserve(row, len(new)) for row, new in enumerate(tokens)]
         if self._bound_size != pages.size:
             for name, tensor in pages.tensors.items():
-                self._request.set_tensor(name, ov.Tensor(tensor, shared_memory=True))
+                kind = self.compiled.input(name).element_type
+                self._request.set_tensor(name, ov.Tensor(tensor.view(kind.to_dtype()), ov.Shape(tensor.shape), kind))
             self._bound_size = pages.size
         inputs: dict[str, np.ndarray] = {
             "input_ids": np.concatenate(tokens, dtype=np.int64),
@@ -87,7 +89,9 @@ class PagedStepper(CompiledStepper):
 
 
 def _page_layout(port: Any) -> tuple[list[int], np.dtype]:
-    return [size.get_length() for size in list(port.partial_shape)[1:]], port.element_type.to_dtype()
+    shape = [size.get_length() for size in list(port.partial_shape)[1:]]
+    # OpenVINO hands bfloat16 to NumPy as if it were float16.
+    return shape, np.dtype(ml_dtypes.bfloat16) if port.element_type == ov.Type.bf16 else port.element_type.to_dtype()
 
 
 def _offsets(rows: Sequence[Sequence[int]]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How far a sound OpenVINO engine may be from its checkpoint."""
+"""How far a sound OpenVINO engine may be from its checkpoint. See `benchmarks/tolerances.py`."""
 
 from typing import Any
 
@@ -6,10 +6,17 @@ from pipeline.engines.base import STRICT_KL, Target
 
 
 def default_engine_kl(target: Target[Any]) -> float:
-    if target.options.strict:
+    options = target.options
+    if options.strict:
         return STRICT_KL
-    properties = target.options.properties()
-    rounds = properties["KV_CACHE_PRECISION"] == "u8" or properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] != "0"
-    # The 16-bit cache measures up to 1.3e-5 on SmolLM2-135M, SmolLM2-360M and GPT-2, in every format. The limit for
-    # 8-bit activations or an 8-bit cache (1.5e-5) goes by llama.cpp, whose like rounding measures up to 0.006.
-    return 0.01 if rounds else 0.001
+    # The input of GPT-2's head has a few huge channels. Rounding it measures 0.036.
+    if options.activation_group_size and target.model.head_outliers and target.recipe.head != "none":
+        return 0.12
+    # On SmolLM2-135M and GPT-2, bfloat16 measures up to 0.0029, and 0.0037 with 8-bit activations.
+    if options.compute == "bf16":
+        return 0.015
+    # 8-bit activations measure up to 0.0028 there, and an 8-bit cache 1.5e-5.
+    if options.activation_group_size or options.kv_cache_precision == "u8":
+        return 0.01
+    # The 16-bit cache measures up to 1.3e-5 on those two and on SmolLM2-360M, in every format.
+    return 0.001
