@@ -223,6 +223,7 @@ def test_upgrade_gives_todays_stages_and_presets_and_keeps_every_edit(old_projec
 
     assert "engine.paged_attention" in output  # the one value that today's presets change
     settings["engine"]["paged_attention"] = "auto"
+    settings["engine"]["compute"] = "f32"  # a newer option, at what release 0.1 always did
     assert compose_params(Path("conf"), [])[0] == settings | {"version": 2}
     assert compose_params(Path("conf"), ["quantize=int4"])[0]["quantize"]["head"] == "none"
     assert "# ours" in project.read("conf/config.yaml") and own_stage in project.read("dvc.yaml")
