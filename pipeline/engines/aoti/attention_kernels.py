@@ -14,7 +14,6 @@ from pipeline.engines.aoti.hints import prefetch, start_next, wait
 from pipeline.engines.aoti.plan import LayerInputs, Setup
 
 _TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}  # Inductor cannot pass a Triton type as a constant
-_BLOCKS = 256
 _MOST_SPLITS = 16
 
 
@@ -32,7 +31,8 @@ def attend_one(
     parts, rows, _, _, dim = qkv.shape
     kv_heads = setup.cache_shape[2]
     heads = qkv.shape[3] - 2 * kv_heads
-    splits = max(2, min(_BLOCKS // kv_heads, _MOST_SPLITS))
+    blocks = 256 if setup.fp8_cache else 384  # more read a long past sooner, and take longer to merge
+    splits = max(2, min(blocks // kv_heads, _MOST_SPLITS))
     mixed = qkv.new_empty(splits, rows, heads, dim)
     log_weights = qkv.new_empty(splits, rows, heads, 1)
     wrap_triton(_attend_one_overlapped)[splits, kv_heads, rows](

@@ -26,6 +26,7 @@ class _Tiling(NamedTuple):
     parts: int
     tokens: int = 16
     groups: int = 1  # of INT4 columns, which the warps of a block take side by side
+    lead: int = 1  # how many steps before its end a block lets the next kernel start
 
 
 def _tiling(x: Tensor, values: Tensor, scales: Tensor | None, parts: int | None, narrow: bool, dense: bool) -> _Tiling:
@@ -53,7 +54,8 @@ def _tiling(x: Tensor, values: Tensor, scales: Tensor | None, parts: int | None,
         return _Tiling(64, 1024, 4, 2, columns // 1024)
     step = 256 // values.itemsize
     parts = split(64, step, _RESIDENT)
-    return _Tiling(64, step, 4, 4 if dense and tiles * parts <= _RESIDENT else 3, parts)
+    stages = 4 if dense and tiles * parts <= _RESIDENT else 3
+    return _Tiling(64, step, 4, stages, parts, lead=2 if dense and x.dtype == torch.float8_e4m3fn else 1)
 
 
 def product(
@@ -91,7 +93,8 @@ def product(
         *(x.contiguous(), values, scales, input_scale, bias, None if residual is None else residual.contiguous()),
         *(gated_scale, experts, members, out, tokens),
         *(rows, columns, packed, gated_type is not None, tiling.parts, share),
-        *(tile_tokens, tiling.rows, tiling.columns, tiling.groups, 2 if x.dtype == torch.float32 else tiling.stages),
+        *(tile_tokens, tiling.rows, tiling.columns, tiling.groups, tiling.lead),
+        2 if x.dtype == torch.float32 else tiling.stages,
         num_warps=tiling.warps,
     )
     return out
@@ -207,6 +210,7 @@ def _product_overlapped(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUPS: tl.constexpr,
+    LEAD: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     # The weights are the left operand, so that the tensor core's long side is theirs.
@@ -260,7 +264,7 @@ def _product_overlapped(
     total = tl.zeros((GROUPS, ROWS, TOKENS) if GROUPS > 1 else (ROWS, TOKENS), tl.float32)
     upper = tl.zeros_like(total)
     for step in tl.range(steps, num_stages=STAGES):
-        if step == steps - 1:  # any earlier, and the waiting blocks would crowd into the few free places
+        if step == tl.maximum(steps - LEAD, 0):  # any earlier, and waiting blocks would crowd into the few free places
             start_next()
         group = first + step
         if GROUPS > 1:
