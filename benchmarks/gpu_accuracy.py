@@ -31,6 +31,8 @@ VARIANTS = {
     "int8": ("int8", {}),
     "int4": ("int4", {}),
     "int4_awq": ("int4_awq", {}),
+    "int4_gptq": ("int4_gptq", {}),
+    "auto": ("auto", {"quantize.max_kl": 0.004}),
     "fp8-kv": ("fp8", {"quantize.kv_cache": "fp8"}),
 }
 COMMON = {"quantize.calib.size": 128, "quantize.calib.length": 256, "evaluate.size": 32, "benchmark.baseline": False}
