@@ -66,9 +66,25 @@ def time_transformers(model: Any, repeats: int, new: int = NEW, **options: Any) 
     return {"decode_tokens_per_s": (new - 1) / (whole - first), "prefill_tokens_per_s": PROMPT / first}
 
 
+def random_phi3(folder: Path, layers: int) -> Any:
+    """It is also saved in `folder`, with a tokenizer and texts."""
+    prepare_text(folder, 8, 4096)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = Phi3Config(num_hidden_layers=layers, eos_token_id=2, pad_token_id=2)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder / "model", max_shard_size="1GB")  # DVC hashes files side by side
+    return model
+
+
+def bytes_read(engine: Path) -> int:
+    """In a decode step, which reads only one row of the embedding."""
+    return sum(path.stat().st_size for path in engine.glob("weights/*") if path != engine / ENTRY_FILE)
+
+
 def time_engine(folder: Path) -> dict[str, Any]:
     setup = Programs.parse(read_manifest(folder).details).setup
-    sizes = {path: path.stat().st_size for path in folder.glob("weights/*")}
+    sizes = [path.stat().st_size for path in folder.glob("weights/*")]
     cache = (len(sizes) - 2) * torch.Size(setup.cache_shape).numel() * setup.cache_type.itemsize
     settings = partial(BenchmarkSettings, prompt_tokens=PROMPT, new_tokens=NEW, repeats=3, baseline=False)
     with open_engine(folder, verify=False) as runner:
@@ -76,8 +92,8 @@ def time_engine(folder: Path) -> dict[str, Any]:
             "batched": time_runner(runner, settings(batch_size=BATCH)).decode_tokens_per_s,
             "long": time_runner(runner, settings(batch_size=1, prompt_tokens=2048 - NEW)).plain(),
             "peak": torch.cuda.max_memory_reserved(),
-            "held": sum(sizes.values()) + cache,
-            "read": sum(sizes.values()) - sizes[folder / ENTRY_FILE],  # a step reads one row of the embedding
+            "held": sum(sizes) + cache,
+            "read": bytes_read(folder),
         }
 
 
@@ -111,12 +127,7 @@ def main() -> None:
     folder = arguments.folder.resolve()
     copy = copy_rate()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy rate {copy / 1e12:.2f} TB/s", flush=True)
-    prepare_text(folder, 8, 4096)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        config = Phi3Config(num_hidden_layers=arguments.layers, eos_token_id=2, pad_token_id=2)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    model.save_pretrained(folder / "model")
+    model = random_phi3(folder, arguments.layers)
 
     fp8 = Workspace(folder / "fp8", "fp8", COMMON | FP8)
     others = [Workspace(folder / name, name, COMMON) for name in arguments.formats]
