@@ -1,4 +1,4 @@
-"""Times Enginesmith's decoding beside llama-bench, on one GGUF file and one build of llama.cpp.
+"""Times Enginesmith's prefill and decoding beside llama-bench, on one GGUF file and one build of llama.cpp.
 
     python benchmarks/llama_bench.py artifacts/engine /path/to/llama-bench
 
@@ -9,12 +9,13 @@ llama-bench must load the libllama that llama-cpp-python compiled: build it from
 import argparse
 import json
 import os
-import statistics
+import random
 import subprocess
 import time
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
 
 from pipeline import machine
 from pipeline.engines.llama_cpp.engine import MODEL_FILE
@@ -33,11 +34,12 @@ def require_same_library(program: Path) -> None:
         raise SystemExit(f"{program} does not load libllama from {LIBRARIES}, so the two rates cannot be compared.")
 
 
-def their_rate(program: Path, engine: Path, manifest: Manifest, tokens: int, threads: int) -> float:
+def their_rates(program: Path, engine: Path, manifest: Manifest, tokens: int, threads: int) -> list[float]:
+    """Of a prompt of `tokens`, and of decoding as many."""
     cache = manifest.details["kv_cache_type"].lower()
     settings = {
         "-m": engine / MODEL_FILE,
-        "-p": 0,
+        "-p": tokens,
         "-n": tokens,
         "-r": 1,
         "-t": threads,
@@ -47,14 +49,17 @@ def their_rate(program: Path, engine: Path, manifest: Manifest, tokens: int, thr
         "-o": "json",
     }
     command = [program, *(str(part) for setting in settings.items() for part in setting)]
-    return json.loads(subprocess.check_output(command, env=ENVIRONMENT))[0]["avg_ts"]
+    return [test["avg_ts"] for test in json.loads(subprocess.check_output(command, env=ENVIRONMENT))]
 
 
-def our_rate(runner: Runner, tokens: int) -> float:
-    """As many steps as llama-bench makes, from an empty cache. Ours also choose each token, where it draws one."""
-    start = time.perf_counter()
-    runner.generate([Prompt([0])], Sampling(max_new_tokens=tokens, ignore_end=True))
-    return tokens / (time.perf_counter() - start)
+def our_rates(runner: Runner, tokens: int) -> list[float]:
+    """As llama-bench works: a random prompt, and steps from an empty cache. Ours also choose each token."""
+    rates = []
+    for ids, new in ((random.choices(range(runner.vocab_size), k=tokens), 1), ([0], tokens)):
+        start = time.perf_counter()
+        runner.generate([Prompt(ids)], Sampling(max_new_tokens=new, ignore_end=True))
+        rates.append(tokens / (time.perf_counter() - start))
+    return rates
 
 
 def main() -> None:
@@ -70,16 +75,20 @@ def main() -> None:
         parser.error(f"{args.engine_dir} was built with engine={manifest.engine}, not llama_cpp")
     require_same_library(program)
     with open_engine(args.engine_dir) as runner:
-        our_rate(runner, 4)
+        our_rates(runner, args.tokens)
         rounds = [
-            (our_rate(runner, args.tokens), their_rate(program, args.engine_dir, manifest, args.tokens, runner.threads))
+            (
+                our_rates(runner, args.tokens),
+                their_rates(program, args.engine_dir, manifest, args.tokens, runner.threads),
+            )
             for _ in range(args.rounds)
         ]
     print(f"{machine.cpu()}, {runner.threads} threads, {manifest.details['tensor_types']}")
-    ours, theirs = zip(*rounds, strict=True)
-    rows = {"Enginesmith, tokens/s": ours, "llama-bench, tokens/s": theirs, "Ratio": [a / b for a, b in rounds]}
-    for label, values in rows.items():
-        print(f"{label:22} {statistics.median(values):8.2f}  ({min(values):.2f} to {max(values):.2f})")
+    for work, (ours, theirs) in zip(("Prefill", "Decode"), np.array(rounds).T, strict=True):
+        print(work)
+        rows = {"Enginesmith, tokens/s": ours, "llama-bench, tokens/s": theirs, "Ratio": ours / theirs}
+        for label, values in rows.items():
+            print(f"  {label:22} {np.median(values):8.2f}  ({min(values):.2f} to {max(values):.2f})")
 
 
 if __name__ == "__main__":
