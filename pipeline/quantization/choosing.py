@@ -16,12 +16,15 @@ from pipeline.console import log
 from pipeline.errors import ConfigError
 from pipeline.files import read_json
 from pipeline.formats import FLOAT, Quantization, Scheme
+from pipeline.models.features import Feature
 from pipeline.quantization.candidates import FOLDER, LOSSES, Candidates, Losses, file_name
 from pipeline.quantization.knapsack import Knapsack
 from pipeline.quantization.units import Unit, model_units, require_room
 
 # Room for other text and other models. SmolLM2 measures about its estimate; see docs/benchmarks.md.
 KL_MARGIN = 1.5
+# The estimate cannot see rounding tip a router. Tips grow as the noise does, and so as the root of the KL.
+_TIPS = 0.15
 _POINTS = 40
 _SHARD_BYTES = 10e9
 
@@ -32,7 +35,7 @@ def write_choice(calibrated: Path, output: Path, info: CheckpointInfo, recipe: Q
     losses: Losses = read_json(folder / LOSSES)
     units = model_units(decoder, recipe, budget)
     require_room(units, recipe, budget)
-    schemes, search = _search(units, losses, recipe, budget)
+    schemes, search = _search(units, losses, recipe, budget, routed=Feature.EXPERTS in decoder.features)
     log.info("Chose widths for about %.1f MB and a KL of %.2g", search.chosen.mb, search.chosen.kl)
     chosen = [(unit, scheme) for unit, scheme in zip(units, schemes, strict=True) if scheme != FLOAT]
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
@@ -47,7 +50,9 @@ def write_choice(calibrated: Path, output: Path, info: CheckpointInfo, recipe: Q
     replace(info, recipe=recipe, schemes=by_module, search=search).write(output)
 
 
-def _search(units: list[Unit], losses: Losses, recipe: Quantization, budget: Budget) -> tuple[list[Scheme], Search]:
+def _search(
+    units: list[Unit], losses: Losses, recipe: Quantization, budget: Budget, *, routed: bool
+) -> tuple[list[Scheme], Search]:
     own_losses = [
         [sum(losses.get(name, {}).get(scheme.weights, 0.0) for name in unit.modules) for scheme in unit.sizes]
         for unit in units
@@ -55,7 +60,8 @@ def _search(units: list[Unit], losses: Losses, recipe: Quantization, budget: Bud
     knapsack = Knapsack([list(unit.sizes.values()) for unit in units], own_losses)
     sizes = budget.fixed_bytes + knapsack.sizes
     usual = budget.fixed_bytes + sum(unit.sizes[unit.usual] for unit in units)
-    place = _place(sizes, knapsack.losses, recipe, usual)
+    expected = KL_MARGIN * knapsack.losses + (_TIPS * np.sqrt(knapsack.losses) if routed else 0)
+    place = _place(sizes, expected, recipe, usual)
     schemes = [list(unit.sizes)[option] for unit, option in zip(units, knapsack.choice(place), strict=True)]
     size = budget.fixed_bytes + sum(unit.sizes[scheme] for unit, scheme in zip(units, schemes, strict=True))
 
@@ -78,9 +84,9 @@ def _place(sizes: np.ndarray, losses: np.ndarray, recipe: Quantization, usual: i
     last = int(np.searchsorted(sizes, most, side="right")) - 1
     if not recipe.max_kl:
         return last
-    if (close := np.flatnonzero(losses[: last + 1] * KL_MARGIN <= recipe.max_kl)).size:
+    if (close := np.flatnonzero(losses[: last + 1] <= recipe.max_kl)).size:
         return int(close[0])
-    least = losses[last] * KL_MARGIN
+    least = losses[last]
     unit = 10 ** (np.floor(np.log10(least)) - 1)
     bound = f" within quantize.max_mb={recipe.max_mb:g}" if last < len(sizes) - 1 else ""
     raise ConfigError(

@@ -161,8 +161,8 @@ SEARCH = [
                     ("norm.offset) * factors", "norm.offset) * 1"), "weights.modules"),
     of_quantization("GPTQ loses a column", "gptq", "calibrate", "quantization.gptq:_integers",
                     ("    return integers", "    integers[:, -1] = 0\n    return integers"), "weights.modules"),
-    of_quantization("the search is too hopeful", "auto", "quantize", "quantization.choosing:_place",
-                    ("[: last + 1] * KL_MARGIN", "[: last + 1] / 3"), "budget.kl"),
+    of_quantization("the search is too hopeful", "auto", "quantize", "quantization.choosing:_search",
+                    ("KL_MARGIN * knapsack.losses", "knapsack.losses / 3"), "budget.kl"),
     Defect("the fifth bits are in another order", "auto", "build", f"{LLAMA_CPP}.tensors:_blocks",
            ('bitorder="little"', 'bitorder="big"'), "engine.kl"),
 ]

@@ -108,6 +108,12 @@ def test_the_estimate_is_near_the_loss_on_other_text(zoo, tmp_path, family, tied
     assert [point.kl for point in search.curve] == sorted((point.kl for point in search.curve), reverse=True)
 
 
+def test_a_limit_leaves_room_for_tipped_routers(zoo, tmp_path):
+    model = zoo.model("granitemoe")
+    checkpoint = made(zoo, model, recipe_for("auto", head="auto", max_kl=0.01), tmp_path / "auto")
+    assert KL_MARGIN * checkpoint.info.search.chosen.kl < loss(zoo, model, checkpoint) < 0.01
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", ["int4_gptq", "auto"])
 def test_a_calibration_in_16_bits_loses_about_as_little(zoo, tmp_path, name, device):
