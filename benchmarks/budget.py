@@ -18,11 +18,13 @@ from typing import Any
 
 from scratch import Scratch
 from tolerances import QUICK, UNTIMED, run_stages
+from turns import timed_in_turns
 
 from pipeline.console import quiet_libraries
 from pipeline.manifest import read_manifest
 from pipeline.reporting.charts import Axis
 from pipeline.results import Quality, Speed, Verdict
+from pipeline.settings import BenchmarkSettings
 from pipeline.workspace import ENGINE, QUALITY, SPEED, VERDICT
 
 ROUNDS = 5
@@ -62,15 +64,8 @@ def build(name: str, overrides: list[str], text: Path | None, done: dict[str, An
 
 
 def print_decode_rates(builds: list[Build]) -> None:
-    from pipeline.engines.opening import open_engine
-    from pipeline.evaluation.timing import Timer
-    from pipeline.settings import BenchmarkSettings
-
     settings = BenchmarkSettings(batch_size=1, prompt_tokens=16, new_tokens=NEW_TOKENS, repeats=ROUNDS, baseline=False)
-    with contextlib.ExitStack() as stack:
-        timers = [Timer(stack.enter_context(open_engine(one.folder)), settings) for one in builds]
-        for timer in timers * ROUNDS:
-            timer.round()
+    timers = timed_in_turns((one.folder for one in builds), settings)
     for one, timer in zip(builds, timers, strict=True):
         print(f"{one.name}: {timer.rates().decode_tokens_per_s:.0f} tokens/s")
 

@@ -7,7 +7,6 @@ own FP8 and bfloat16 engines. They keep their kernels, and run under this code's
 """
 
 import argparse
-import contextlib
 import json
 import subprocess
 import sys
@@ -18,10 +17,9 @@ from statistics import median
 import torch
 from gpu_speed import COMMON, NEW, PROMPT, bytes_read, copy_rate, random_phi3
 from gpu_workspace import print_table
+from turns import timed_in_turns
 
 from pipeline.console import quiet_libraries
-from pipeline.engines.opening import open_engine
-from pipeline.evaluation.timing import Timer
 from pipeline.settings import BenchmarkSettings
 from pipeline.workspace import ENGINE
 
@@ -49,10 +47,7 @@ def build(checkout: Path, quantize: str, folder: Path) -> Path:
 
 def rates_in_turns(engines: dict[str, Path]) -> dict[str, list[float]]:
     settings = BenchmarkSettings(batch_size=1, prompt_tokens=PROMPT, new_tokens=NEW, repeats=ROUNDS, baseline=False)
-    with contextlib.ExitStack() as stack:
-        timers = [Timer(stack.enter_context(open_engine(one, verify=False)), settings) for one in engines.values()]
-        for timer in timers * ROUNDS:
-            timer.round()
+    timers = timed_in_turns(engines.values(), settings, verify=False)
     return {name: timer.decode_rates for name, timer in zip(engines, timers, strict=True)}
 
 
