@@ -43,6 +43,7 @@ class CompiledStepper(Stepper):
     def _new_request(self) -> None:
         self._request = self.compiled.create_infer_request()
         self._adapter: int | None = None
+        self._inputs: dict[str, np.ndarray] = {}  # the request reads these very arrays
 
     @abstractmethod
     def _rewrite(self, model: Any) -> None:
@@ -55,10 +56,14 @@ class CompiledStepper(Stepper):
             self._adapter = adapter
 
     def _run(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        """Binding a tensor costs far more than filling it, and most steps have the shapes of the one before."""
         for name, array in inputs.items():
-            self._request.set_tensor(name, ov.Tensor(array))
-        self._request.infer(share_outputs=True)
-        return self._request.get_output_tensor().data
+            if name in self._inputs and self._inputs[name].shape == array.shape:
+                self._inputs[name][...] = array
+            else:
+                self._inputs[name] = array.copy()
+                self._request.set_tensor(name, ov.Tensor(self._inputs[name], shared_memory=True))
+        return self._request.infer(share_outputs=True)[0]
 
     def _lora_inputs(self, slots: list[str], adapter: Adapter) -> dict[str, np.ndarray]:
         """A matrix for each of the graph's LoRA inputs; zeros of rank 1 where the adapter has none."""

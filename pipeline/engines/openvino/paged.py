@@ -4,9 +4,9 @@ Its kernel prefills a long prompt about three times as fast as that of the state
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -35,13 +35,13 @@ class PagedStepper(CompiledStepper):
         self._choose(adapter)
 
     def extend(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
-        return self._infer(tokens, np.cumsum([len(new) for new in tokens]) - 1)
+        return self._infer(tokens, [end - 1 for end in accumulate(map(len, tokens))])
 
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
-        return self._infer([tokens], np.arange(len(tokens)))
+        return self._infer([tokens], range(len(tokens)))
 
     def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
-        return self._infer(tokens, np.arange(sum(map(len, tokens))))
+        return self._infer(tokens, range(sum(map(len, tokens))))
 
     def reorder(self, parents: Sequence[int]) -> None:
         self._pages.reorder(parents)
@@ -66,7 +66,7 @@ class PagedStepper(CompiledStepper):
                 node.input(_WINDOW_INPUT).replace_source_output(ops.constant(np.int32(window)).output(0))
         score_only_wanted(model, axis=0)
 
-    def _infer(self, tokens: Sequence[Sequence[int]], wanted: np.ndarray) -> np.ndarray:
+    def _infer(self, tokens: Sequence[Sequence[int]], wanted: Sequence[int]) -> np.ndarray:
         """[wanted, vocab], where `wanted` counts through the new tokens of all rows."""
         pages = self._pages
         past = [pages.reserve(row, len(new)) for row, new in enumerate(tokens)]
@@ -76,23 +76,26 @@ class PagedStepper(CompiledStepper):
                 self._request.set_tensor(name, ov.Tensor(tensor.view(kind.to_dtype()), ov.Shape(tensor.shape), kind))
             self._bound_size = pages.size
         inputs: dict[str, np.ndarray] = {
-            "input_ids": np.concatenate(tokens, dtype=np.int64),
-            "position_ids": np.concatenate([*map(np.arange, past, pages.lengths)], dtype=np.int64),
+            "input_ids": np.fromiter(chain(*tokens), np.int64),
+            "position_ids": np.fromiter(chain(*map(range, past, pages.lengths)), np.int64),
             "past_lens": np.array(past, np.int32),
             "subsequence_begins": _offsets(tokens),
-            "block_indices": np.concatenate(pages.tables, dtype=np.int32),
+            "block_indices": np.fromiter(chain(*pages.tables), np.int32),
             "block_indices_begins": _offsets(pages.tables),
             "max_context_len": np.array(max(pages.lengths), np.int32),
-            "wanted": wanted.astype(np.int32),
+            "wanted": np.array(wanted, np.int32),
         }
         return self._run(inputs)[:, 0]
 
 
 def _page_layout(port: Any) -> tuple[list[int], np.dtype]:
     shape = [size.get_length() for size in list(port.partial_shape)[1:]]
-    # OpenVINO hands bfloat16 to NumPy as if it were float16.
-    return shape, np.dtype(ml_dtypes.bfloat16) if port.element_type == ov.Type.bf16 else port.element_type.to_dtype()
+    if port.element_type != ov.Type.bf16:
+        return shape, port.element_type.to_dtype()
+    import ml_dtypes  # it takes half a second
+
+    return shape, np.dtype(ml_dtypes.bfloat16)  # OpenVINO would hand it to NumPy as if it were float16
 
 
 def _offsets(rows: Sequence[Sequence[int]]) -> np.ndarray:
-    return np.cumsum([0, *map(len, rows)], dtype=np.int32)
+    return np.fromiter(accumulate(map(len, rows), initial=0), np.int32)
