@@ -30,7 +30,7 @@ class Stage:
     spec: str | None = None  # its class in `pipeline.specs`. A stage that has none is never cached.
     reads: tuple[Path, ...]  # besides its spec
     outputs: tuple[Output, ...] = ()
-    warm: bool = False  # it imports torch, and starts from a process that has done so
+    warm: bool = False  # it may import torch, and starts from a process that has done so
 
     @property
     def writes(self) -> tuple[Path, ...]:
@@ -92,7 +92,7 @@ _TABLE = (
         outputs=(Output(paths.ENGINE),),
         warm=True,
     ),
-    Stage(name="golden", spec="GoldenSpec", reads=(paths.ENGINE,), outputs=(Output(paths.GOLDEN),)),
+    Stage(name="golden", spec="GoldenSpec", reads=(paths.ENGINE,), outputs=(Output(paths.GOLDEN),), warm=True),
     Stage(
         name="evaluate",
         spec="EvaluateSpec",
@@ -116,12 +116,12 @@ _TABLE = (
         reads=(paths.ENGINE, paths.TASK_REFERENCE),
         outputs=(Output(paths.TASKS), Output(paths.TASK_SCORES, "metrics", _IN_GIT)),
     ),
-    # It measures the memory of its process, so it starts cold.
     Stage(
         name="benchmark",
         spec="BenchmarkSpec",
         reads=(paths.ENGINE, paths.MODEL),
         outputs=(Output(paths.SPEED, "metrics", _IN_GIT),),
+        warm=True,
     ),
     Stage(
         name="report",

@@ -136,7 +136,7 @@ def score_text(
 
 def _compare(logits: dict[str, torch.Tensor], pairs: dict[str, tuple[str, str]], targets: torch.Tensor) -> Scores:
     logp = {name: values.log_softmax(-1) for name, values in logits.items()}
-    top = {name: values.max(-1).indices for name, values in logits.items()}
+    top = {name: _top_tokens(values) for name, values in logits.items()}
     probs = {name: logp[name].exp() for name in {truth for truth, _ in pairs.values()}}
     kl = {}
     token_errors = None
@@ -148,10 +148,15 @@ def _compare(logits: dict[str, torch.Tensor], pairs: dict[str, tuple[str, str]],
         kl[pair] = gap.mul_(probs[truth]).sum(-1).clamp(min=0).cpu().double().numpy()
     return Scores(
         kl=kl,
-        agree={pair: (top[truth] == top[other]).cpu().numpy() for pair, (truth, other) in pairs.items()},
+        agree={pair: top[truth] == top[other] for pair, (truth, other) in pairs.items()},
         nll={name: -values.gather(1, targets[:, None])[:, 0].cpu().double().numpy() for name, values in logp.items()},
         token_errors=token_errors,
     )
+
+
+def _top_tokens(logits: torch.Tensor) -> np.ndarray:
+    """On a CPU, NumPy's search is ten times as fast as torch's."""
+    return logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1).cpu().numpy()
 
 
 def kl_quantiles(scores: Scores) -> list[dict[str, Any]]:

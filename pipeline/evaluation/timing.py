@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,12 @@ _WIDEST_SPREAD = 0.2
 # The share of their time that our threads may wait for a core. Under load, threads that meet at a barrier after every
 # operation lose far more than their share, so the ratio is steady and wrong. A quiet machine measures under 0.03.
 _MOST_WAITING = 0.1
+
+
+class Round(NamedTuple):
+    decode_rate: float
+    ran: float  # seconds, summed over the threads of the process
+    waited: float  # for a core
 
 
 class Timer:
@@ -37,10 +44,19 @@ class Timer:
         self.decode_rates: list[float] = []
         runner.generate(self._prompts, replace(self._sampling, max_new_tokens=min(4, settings.new_tokens)))
 
-    def round(self) -> None:
+    def round(self) -> Round:
+        before = _scheduled_seconds()
         first, rest = _run(self._runner, self._prompts, self._sampling)
         self.first_seconds.append(first)
         self.decode_rates.append(self._settings.batch_size * (self._settings.new_tokens - 1) / rest)
+        return Round(self.decode_rates[-1], *np.subtract(_scheduled_seconds(), before))
+
+    def threads(self) -> int | None:
+        return self._runner.threads
+
+    def memory_mb(self) -> float:
+        """The peak so far: of the accelerator, or else of this whole process."""
+        return self._runner.memory_mb() or peak_memory_mb()
 
     def rates(self) -> Rates:
         tokens = self._settings.batch_size * self._settings.prompt_tokens
@@ -71,13 +87,11 @@ def time_runner(runner: Runner, settings: BenchmarkSettings) -> Rates:
 
 
 def time_in_turn(engine: Timer, baseline: Timer, rounds: int) -> Ratio:
-    before = _scheduled_seconds()
-    for _ in track(range(rounds), "Timing"):
-        engine.round()
-        baseline.round()
-    ran, waited = np.subtract(_scheduled_seconds(), before)
+    pairs = [(engine.round(), baseline.round()) for _ in track(range(rounds), "Timing")]
+    ran = sum(one.ran for pair in pairs for one in pair)
+    waited = sum(one.waited for pair in pairs for one in pair)
     waiting = waited / (ran + waited) if waited > 0 else 0.0
-    return median_ratio(np.divide(engine.decode_rates, baseline.decode_rates), waiting)
+    return median_ratio(np.array([own.decode_rate / other.decode_rate for own, other in pairs]), waiting)
 
 
 def median_ratio(ratios: np.ndarray, waiting: float) -> Ratio:

@@ -7,6 +7,7 @@ A fork takes over the caller's streams and environment, and ends if the caller d
 import atexit
 import gc
 import hashlib
+import importlib
 import json
 import os
 import runpy
@@ -21,6 +22,8 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
+
+from pipeline.graph import STAGES
 
 _STAGE_VARIABLE = "DVC_STAGE"  # DVC sets it for each stage's command
 _OF_THE_SHELL = (_STAGE_VARIABLE, "_", "SHLVL")
@@ -101,7 +104,7 @@ def _serve(server: socket.socket, dvc: psutil.Process) -> socket.socket | None:
     gc.disable()
     # The stage's own import will fail again, where the user sees it.
     with suppress(Exception):
-        from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, PreTrainedModel  # noqa: F401
+        _import_ahead()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -114,6 +117,15 @@ def _serve(server: socket.socket, dvc: psutil.Process) -> socket.socket | None:
                 return connection
             connection.close()
     return None
+
+
+def _import_ahead() -> None:
+    """Never ModelOpt: it changes transformers, which must stay as it is for the reference."""
+    from pydantic import TypeAdapter  # noqa: F401
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, PreTrainedModel  # noqa: F401
+
+    for name in ("running", *(stage.name for stage in STAGES.values() if stage.warm)):
+        importlib.import_module(f"pipeline.stages.{name}")
 
 
 def _become_stage(connection: socket.socket) -> None:
@@ -129,6 +141,8 @@ def _become_stage(connection: socket.socket) -> None:
     sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     environment, arguments = json.loads(connection.makefile().readline())
+    for name in _HUGE_PAGES:
+        del os.environ[name]  # a process that the stage starts is as the user would start it
     os.environ.update(environment)
     sys.argv[1:] = arguments
     threading.Thread(target=_end_with_caller, args=[connection], daemon=True).start()

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or os.path.exists("/dev/
 NOTE = """
 import os, sys, time
 if "torch" in sys.modules:
+    assert "modelopt" not in sys.modules, "it changes transformers"
     with open("forks", "a") as file:
         print(os.getpid(), os.getppid(), file=file)
     time.sleep(float(os.environ.get("PAUSE", 0)))

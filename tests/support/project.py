@@ -82,7 +82,7 @@ class Project:
     def use_python(self, warm_python=None):
         """Give the project the `.venv/bin/python` that dvc.yaml looks for. Without a server it is the plain one."""
         python, script = shlex.quote(sys.executable), shlex.quote(str(ROOT / "tests/support/warm_python.py"))
-        heavy = "|".join(name for name, stage in STAGES.items() if stage.warm or name == "benchmark")
+        heavy = "|".join(name for name, stage in STAGES.items() if stage.warm)
         warm = (
             f'case "$4" in {heavy}) exec {python} -S {script} call {warm_python} "$@";; esac\n' if warm_python else ""
         )
