@@ -131,6 +131,9 @@ class EagerStepper(Stepper):
     def extend_scoring(self, tokens: Sequence[int]) -> np.ndarray:
         raise NotImplementedError("A conversation scores nothing.")
 
+    def finish_scoring(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        raise NotImplementedError("A conversation scores nothing.")
+
     def reorder(self, parents: Sequence[int]) -> None:
         raise NotImplementedError("A conversation has one row.")
 

@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
 SHAPE = BenchmarkSettings(batch_size=1, prompt_tokens=128, new_tokens=64, repeats=3, baseline=False)
 ROUNDS = 5
+RUN = ("-m", "olive", "run", "--config", "workflow.json")
 WORKFLOW = {
     "input_model": {"type": "HfModel", "model_path": MODEL},
     "passes": {
@@ -95,25 +97,32 @@ def empty_pipeline(ours: Path, folder: Path) -> Scratch:
     return project
 
 
+def run_olive(python: str, folder: Path, *arguments: object) -> float:
+    return timed([python, *map(str, arguments)], folder, HF_HOME=f"{folder}-hub", **NO_TELEMETRY).seconds
+
+
+def build_both(python: str, ours: Path, theirs: Path) -> tuple[Scratch, float, float]:
+    """Our project, and the seconds of each side."""
+    theirs.mkdir()
+    (theirs / "workflow.json").write_text(json.dumps(WORKFLOW))
+    project = Scratch(ours)
+    project.set("engine=llama_cpp", "quantize=int4", "benchmark.baseline=false", *sys.argv[2:])
+    return project, project.repro("build", HF_HOME=f"{ours}-hub"), run_olive(python, theirs, *RUN)
+
+
 def main(python: str, scratch: Path) -> None:
     from pipeline.evaluation.fidelity import Recorded, score
     from pipeline.evaluation.recording import Head
 
-    (theirs := scratch / "olive").mkdir()
-    (theirs / "workflow.json").write_text(json.dumps(WORKFLOW))
+    for number in range(ROUNDS):
+        theirs = scratch / f"olive-{number}"
+        ours, mine, other = build_both(python, scratch / f"ours-{number}", theirs)
+        print(f"download to INT4 engine: ours {mine:.1f} s, Olive {other:.1f} s, ratio {mine / other:.2f}", flush=True)
 
-    def olive(*arguments: object) -> float:
-        return timed([python, *map(str, arguments)], theirs, HF_HOME=str(scratch / "hub-olive"), **NO_TELEMETRY).seconds
-
-    ours = Scratch(scratch / "ours")
-    ours.set("engine=llama_cpp", "quantize=int4", "benchmark.baseline=false", *sys.argv[2:])
-    workflow = ("-m", "olive", "run", "--config", "workflow.json")
-    built = ours.repro("build", HF_HOME=str(scratch / "hub-ours")), olive(*workflow)
-    print(f"download to INT4 engine: ours {built[0]:.1f} s, Olive {built[1]:.1f} s, ratio {built[0] / built[1]:.2f}")
-
+    olive = partial(run_olive, python, theirs)
     ours.repro()
     empty = empty_pipeline(ours.root, scratch / "empty")
-    times = np.median([(ours.repro(), olive(*workflow), empty.repro()) for _ in range(ROUNDS)], axis=0)
+    times = np.median([(ours.repro(), olive(*RUN), empty.repro()) for _ in range(ROUNDS)], axis=0)
     print("unchanged run: ours {:.2f} s, Olive {:.2f} s, an empty DVC pipeline {:.2f} s".format(*times))
 
     model = next(theirs.glob("built/**/genai_config.json")).parent
