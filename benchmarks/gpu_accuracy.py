@@ -110,8 +110,9 @@ def main() -> None:
     workspaces = [
         Workspace(folder / name, VARIANTS[name][0], COMMON | VARIANTS[name][1]) for name in arguments.variants
     ]
-    # What they share comes first. DVC can damage an output that two runs add to one cache at the same moment.
     workspaces[0].repro("reference", "quantize")
+    for workspace in workspaces[1:]:
+        workspace.start_from(workspaces[0])
     with ThreadPoolExecutor(len(workspaces)) as pool:
         repeats = list(pool.map(run, workspaces))
     print_table(list(map(row, workspaces, repeats)))

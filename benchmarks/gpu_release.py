@@ -34,7 +34,7 @@ Workspace(pathlib.Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])).repro
 
 
 def build(checkout: Path, quantize: str, folder: Path) -> Path:
-    """Returns the engine. It has a DVC cache to itself, since runs that write to one at once can damage it."""
+    """Returns the engine. It has a folder to itself, in which the earlier release keeps its DVC cache."""
     folder.mkdir()
     for name in ("model", "evaluate.jsonl", "quantize.calib.jsonl"):
         (folder / name).symlink_to(folder.parent / name)

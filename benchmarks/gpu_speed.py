@@ -2,8 +2,8 @@
 
     python benchmarks/gpu_speed.py ../speed
 
-The folder must not exist, and needs 50 GB. The weights are random. FP8 goes through the whole pipeline, with 512
-calibration samples, while the other formats are built and transformers compiles. Then each is timed alone.
+The folder must not exist, and needs 50 GB. The weights are random. The formats are built side by side, while
+transformers compiles. Then each is timed alone.
 """
 
 import argparse
@@ -31,7 +31,7 @@ NEW = 256
 BATCH = 8
 COMMON = {"engine.max_seq_len": 2048, "engine.max_batch_size": BATCH, "engine.max_beam_width": 1}
 COMMON |= {"golden.cases": [[1, 1], [2, 1]], "benchmark.baseline": False}
-FP8 = {"quantize.kv_cache": "fp8", "quantize.calib.size": 512, "quantize.calib.length": 512}
+FP8 = {"quantize.kv_cache": "fp8"}
 
 
 def copy_rate() -> float:
@@ -134,14 +134,13 @@ def main() -> None:
     # A cache no longer than the run needs is the fastest that transformers can have: it attends to all of it.
     static = {"cache_implementation": "static", "max_cache_len": PROMPT + NEW}
     fp8.repro("download")
+    for other in others:
+        other.start_from(fp8)
     with ThreadPoolExecutor() as pool:
-        # Random weights have nothing to lose, so the gate's verdict is left out.
-        jobs = [pool.submit(fp8.repro, "report"), *(pool.submit(other.repro, "build") for other in others)]
+        jobs = [pool.submit(workspace.repro, "build") for workspace in (fp8, *others)]
         generate(model, NEW, **static)
         for job in jobs:
             job.result()
-    stages = {stage: round(seconds) for stage, seconds in fp8.seconds.items()}
-    print_table([stages | {"whole FP8 pipeline, s": round(sum(fp8.seconds.values()))}])
 
     read = {"read": sum(p.nbytes for p in model.parameters()) - model.get_input_embeddings().weight.nbytes}
     results = {"transformers, compiled": time_transformers(model, 3, **static) | read}

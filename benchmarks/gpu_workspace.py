@@ -21,7 +21,7 @@ _SHIPPED = ("dvc.yaml", "params.yaml", ".dvcignore", ".gitignore", ".dvc/config"
 
 
 class Workspace:
-    """A copy of this project with `engine=aoti`. All workspaces in one folder share a DVC cache."""
+    """A copy of this project with `engine=aoti`. It has a DVC cache to itself: runs that share one can damage it."""
 
     def __init__(self, root: Path, quantize: str, settings: dict[str, Any]) -> None:
         self.root = root
@@ -31,7 +31,7 @@ class Workspace:
         for name in (*_SHIPPED, "artifacts/.gitignore"):
             (root / name).parent.mkdir(exist_ok=True)
             shutil.copy(ROOT / name, root / name)
-        (root / ".dvc/config.local").write_text(f"[core]\nno_scm = true\n[cache]\ndir = {root.parent / 'cache'}\n")
+        (root / ".dvc/config.local").write_text("[core]\nno_scm = true\n")
         (root / "conf/model").mkdir(exist_ok=True)
         (root / "conf/model/local.yaml").write_text(yaml.safe_dump({"source": str(root.parent / "model")}))
         config = yaml.safe_load((root / "conf/config.yaml").read_text())
@@ -47,6 +47,10 @@ class Workspace:
                 node = node.setdefault(parent, {})
             node[name] = value
         (root / "conf/config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+
+    def start_from(self, other: "Workspace") -> None:
+        """Take the stages that it has run so far."""
+        shutil.copytree(other.root / ".dvc/cache", self.root / ".dvc/cache", copy_function=os.link)
 
     def repro(self, *arguments: str) -> None:
         """Adds the time of each stage, DVC's hashing included, to `seconds`."""

@@ -43,7 +43,7 @@ class Scratch:
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
 
     def set(self, *overrides: str) -> None:
-        """As `dvc exp run -S` would: `configure` keeps an edit of params.yaml."""
+        """For stages that are run by hand. `dvc repro` would take the overrides back, as those of a failed run."""
         from pipeline.planning.composition import compose_params, dump_yaml
 
         (self.root / "params.yaml").write_text(dump_yaml(compose_params(self.root / "conf", list(overrides))[0]))

@@ -7,6 +7,7 @@
 Both start from an empty hub cache. Our engine needs the llama-cpp extra.
 """
 
+import compileall
 import json
 import statistics
 import subprocess
@@ -23,6 +24,7 @@ from pipeline.engines.opening import open_engine
 from pipeline.evaluation.timing import time_runner
 from pipeline.files import folder_files
 from pipeline.limits import Limits
+from pipeline.manifest import read_manifest
 from pipeline.runtime.runner import BASE, Prompt, Runner
 from pipeline.settings import BenchmarkSettings
 
@@ -106,7 +108,9 @@ def build_both(python: str, ours: Path, theirs: Path) -> tuple[Scratch, float, f
     theirs.mkdir()
     (theirs / "workflow.json").write_text(json.dumps(WORKFLOW))
     project = Scratch(ours)
-    project.set("engine=llama_cpp", "quantize=int4", "benchmark.baseline=false", *sys.argv[2:])
+    config = ours / "conf/config.yaml"
+    config.write_text(config.read_text().replace(": openvino", ": llama_cpp", 1).replace(": int8", ": int4", 1))
+    compileall.compile_dir(ours / "pipeline", quiet=1)  # as pip does for an install
     return project, project.repro("build", HF_HOME=f"{ours}-hub"), run_olive(python, theirs, *RUN)
 
 
@@ -121,6 +125,8 @@ def main(python: str, scratch: Path) -> None:
 
     olive = partial(run_olive, python, theirs)
     ours.repro()
+    manifest = read_manifest(ours.root / "artifacts/engine")
+    assert (manifest.engine, manifest.recipe.format) == ("llama_cpp", "int4")
     empty = empty_pipeline(ours.root, scratch / "empty")
     times = np.median([(ours.repro(), olive(*RUN), empty.repro()) for _ in range(ROUNDS)], axis=0)
     print("unchanged run: ours {:.2f} s, Olive {:.2f} s, an empty DVC pipeline {:.2f} s".format(*times))
