@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, dataclass_transform, get_type_hints
 
 from annotated_types import Ge, Gt, Le, MinLen
@@ -11,7 +12,7 @@ from annotated_types import Ge, Gt, Le, MinLen
 from pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic import TypeAdapter, ValidationError
 
 Auto = Literal["auto"]
 Count = Annotated[int, Gt(0)]
@@ -36,10 +37,10 @@ class Record:
     @classmethod
     def parse(cls, data: Any, prefix: str = "") -> Self:
         """Raise ConfigError naming each unknown, missing or mistyped key, as `prefix` + its path."""
-        from pydantic import TypeAdapter, ValidationError  # slow to import, and some commands parse nothing
+        from pydantic import ValidationError  # slow to import, and some commands parse nothing
 
         try:
-            return TypeAdapter(cls).validate_json(json.dumps(data, default=repr), strict=True)
+            return _validator(cls).validate_json(json.dumps(data, default=repr), strict=True)
         except ValidationError as error:
             raise ConfigError(_explain(cls, error, prefix), "docs/configuration.md lists every key.") from error
 
@@ -51,6 +52,13 @@ class Record:
 def optional() -> Any:
     """A field that is None by default, and is then left out of `plain`."""
     return dataclasses.field(default=None, metadata={"optional": True})
+
+
+@cache
+def _validator(record: type) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(record)
 
 
 def _stored_fields(record: Any) -> dict[str, Any]:

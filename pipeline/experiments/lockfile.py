@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +95,15 @@ def earlier_stages(stage: str) -> set[str]:
 
 def _stages(read: Reader, name: str) -> dict[str, Any]:
     try:
-        return (yaml.load(read(name) or b"", getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}).get("stages", {})
+        return _parsed(read(name) or b"").get("stages", {})
     except (yaml.YAMLError, AttributeError) as error:
         raise ArtifactError(f"{name} is damaged, or has a merge conflict.", "Restore it from Git.") from error
+
+
+@lru_cache(maxsize=4)
+def _parsed(text: bytes) -> Any:
+    """Read-only. A stage asks for the same two files many times."""
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
 
 
 def _is_in_git(path: Path) -> bool:

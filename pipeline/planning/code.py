@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pipeline
-from pipeline.memo import remembered
+from pipeline.memo import identity, remembered
 
 _PACKAGE = Path(pipeline.__file__).parent
 # These change what is said, list the engines, or hold the schema of settings whose values are in the key anyway.
@@ -81,6 +81,12 @@ def _digest(text: str) -> str:
 
 def _outline(path: Path, memo: Path) -> dict[str, Any]:
     """Its `digest`, and its `imports` as pairs of a function's name and a module."""
+    return _outline_at(path, memo, tuple(identity(path.stat())))
+
+
+@cache
+def _outline_at(path: Path, memo: Path, state: tuple[int, ...]) -> dict[str, Any]:
+    """All targets share it, until the file is written."""
     return remembered(_parse, path, memo / "code", smallest=0)
 
 

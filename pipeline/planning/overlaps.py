@@ -9,34 +9,36 @@ from pipeline.errors import ConfigError, InputError
 from pipeline.sources.locations import as_written, home_root, route
 
 
-def enclosing_output(path: Path, outputs: Sequence[Path]) -> Path | None:
-    """The output that `path` lies in or leads through, by whatever links."""
-    places = route(path)
-    for output in outputs:
+class _Outputs:
+    def __init__(self, outputs: Sequence[Path]) -> None:
         # In an experiment's copy, a source may lie in the outputs of the user's own project.
-        for candidate in {output.absolute(), (home_root() / output).absolute()}:
-            real = os.path.realpath(candidate)
-            if any(place.is_relative_to(real) for place in places):
-                return output
-    return None
+        roots = {Path.cwd(), home_root().absolute()}
+        self._by_place = {Path(os.path.realpath(root / output)): output for output in outputs for root in roots}
+
+    def enclosing(self, path: Path) -> Path | None:
+        """The output that `path` lies in or leads through, by whatever links."""
+        folders = (folder for place in route(path) for folder in (place, *place.parents))
+        return next(filter(None, map(self._by_place.get, folders)), None)
 
 
 def refuse_settings_in_outputs(params: dict[str, Any], outputs: Sequence[Path]) -> None:
     """Every text in the settings counts, used by this build or not: DVC deletes the file either way."""
+    deleted = _Outputs(outputs)
     for key, text in _texts(params, ""):
-        if output := enclosing_output(Path(os.path.expanduser(text)), outputs):
+        if output := deleted.enclosing(Path(os.path.expanduser(text))):
             raise _refusal(f"{key} is {text}, which", output)
 
 
 def refuse_files_in_outputs(files: Iterable[Path], outputs: Sequence[Path]) -> None:
     """For the files of a source folder, any of which may be a link."""
+    deleted = _Outputs(outputs)
     for path in files:
-        if output := enclosing_output(path, outputs):
+        if output := deleted.enclosing(path):
             raise _refusal(f"The input {as_written(path)}", output)
 
 
 def refuse_destination_in_outputs(folder: Path, outputs: Sequence[Path]) -> None:
-    if output := enclosing_output(folder, outputs):
+    if output := _Outputs(outputs).enclosing(folder):
         raise InputError(
             f"{folder} is inside {output}. DVC deletes that whenever its stage runs.",
             "Use a folder outside artifacts/.",

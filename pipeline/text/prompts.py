@@ -47,11 +47,11 @@ def read_turns(source: Path | str) -> list[str]:
 
 
 def _file_prompts(path: Path, fill: int | None) -> Iterator[PromptEntry]:
-    from pipeline.text import token_files
+    if (suffix := data_suffix(path)) in TOKEN_SUFFIXES:
+        from pipeline.text import token_files  # it imports NumPy, which an unchanged run can do without
 
-    suffix = data_suffix(path)
-    if suffix == ".npy" or (suffix in TABLE_SUFFIXES and not _has_texts(read_text(path, token_files.LIMIT_MB))):
-        return (PromptEntry(where, ids=ids) for where, ids in token_files.read_token_rows(path, fill))
+        if suffix == ".npy" or not _has_texts(read_text(path, token_files.LIMIT_MB)):
+            return (PromptEntry(where, ids=ids) for where, ids in token_files.read_token_rows(path, fill))
     entries = (_entry(where, value) for where, value in read_rows(path, LIMIT_MB, lines) if not is_empty(value))
     return (entry for entry in entries if entry)
 
