@@ -57,17 +57,24 @@ def genai_round(folder: Path, seed: int) -> tuple[float, float]:
     return 1000 * SHAPE.prompt_tokens / measured.get_ttft().mean, 1000 / measured.get_tpot().mean
 
 
-def our_round(timer: Timer) -> tuple[float, float]:
+@cache
+def our_timer(folder: Path) -> Timer:
+    return Timer(open_engine(folder), SHAPE)
+
+
+def our_round(folder: Path, seed: int) -> tuple[float, float]:
+    timer = our_timer(folder)
     timer.round()
     return SHAPE.prompt_tokens / timer.first_seconds[-1], timer.decode_rates[-1]
 
 
 def print_rates(folders: dict[str, Path], rounds: int) -> None:
-    with contextlib.ExitStack() as stack:
-        genai = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-        timers = {folder: Timer(stack.enter_context(open_engine(folder)), SHAPE) for folder in folders.values()}
+    """Each side has a new process, as it has when deployed."""
+    spawn = get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as enginesmith, ProcessPoolExecutor(1, spawn) as genai:
+        sides = ((enginesmith, our_round), (genai, genai_round))
         measured = [
-            [(our_round(timer), genai.submit(genai_round, folder, seed).result()) for folder, timer in timers.items()]
+            [[process.submit(run, folder, seed).result() for process, run in sides] for folder in folders.values()]
             for seed in range(rounds + 1)
         ]
     ours, theirs = np.array(measured[1:]).transpose(2, 1, 0, 3)  # [builds, rounds, 2], without GenAI's warm-up
