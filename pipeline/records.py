@@ -5,7 +5,7 @@ import difflib
 import json
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, dataclass_transform, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, cast, dataclass_transform, get_type_hints
 
 from annotated_types import Ge, Gt, Le, MinLen
 
@@ -40,7 +40,7 @@ class Record:
         from pydantic import ValidationError  # slow to import, and some commands parse nothing
 
         try:
-            return _validator(cls).validate_json(json.dumps(data, default=repr), strict=True)
+            return _validator(cast(type, cls)).validate_json(json.dumps(data, default=repr), strict=True)
         except ValidationError as error:
             raise ConfigError(_explain(cls, error, prefix), "docs/configuration.md lists every key.") from error
 
