@@ -120,7 +120,7 @@ TEXT = [
 ]
 FAR_POSITIONS = [
     Defect("positions stop counting at 200", "openvino", "golden", f"{PAGED}._infer",
-           ("pages.lengths)], dtype=np.int64)", "pages.lengths)], dtype=np.int64).clip(max=200)"), "far."),
+           ("pages.lengths)), np.int64)", "pages.lengths)), np.int64).clip(max=200)"), "far."),
     Defect("attention reaches back 128 tokens", "stateful", "build", f"{ATTENTION}._attention_mask",
            ("if window:", "if window := 128:"), "far."),
     Defect("a long text is refused", "llama_cpp", "golden", f"{LLAMA_CPP}.runner:LlamaStepper._append",
