@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from pipeline.console import quiet_libraries
 
 ROOT = Path(__file__).parent.parent
@@ -54,3 +56,16 @@ class Scratch:
 
     def metrics(self, name: str) -> dict[str, Any]:
         return json.loads((self.root / f"artifacts/metrics/{name}.json").read_text())
+
+
+def empty_pipeline(ours: Path, folder: Path) -> Scratch:
+    """The same stages, dependencies and outputs, with commands that do nothing."""
+    project = Scratch(folder)
+    pipeline = yaml.safe_load((ours / "dvc.yaml").read_text())
+    for stage in pipeline["stages"].values():
+        stage["cmd"] = "true"
+    (folder / "dvc.yaml").write_text(yaml.safe_dump(pipeline, sort_keys=False))
+    subprocess.run(["cp", "-r", ours / "artifacts", folder], check=True)
+    timed([sys.executable, "-m", "dvc", "commit", "--force"], folder)
+    project.repro()
+    return project

@@ -10,15 +10,13 @@ Both start from an empty hub cache. Our engine needs the llama-cpp extra.
 import compileall
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import yaml
-from scratch import Scratch, timed
+from scratch import Scratch, empty_pipeline, timed
 
 from pipeline.engines.opening import open_engine
 from pipeline.evaluation.timing import time_runner
@@ -84,19 +82,6 @@ class SavedLogits(Runner):
 
     def _generate(self, *_: object) -> list:
         raise NotImplementedError("Saved logits can only be scored.")
-
-
-def empty_pipeline(ours: Path, folder: Path) -> Scratch:
-    """The same stages, dependencies and outputs, with commands that do nothing."""
-    project = Scratch(folder)
-    pipeline = yaml.safe_load((ours / "dvc.yaml").read_text())
-    for stage in pipeline["stages"].values():
-        stage["cmd"] = "true"
-    (folder / "dvc.yaml").write_text(yaml.safe_dump(pipeline, sort_keys=False))
-    subprocess.run(["cp", "-r", ours / "artifacts", folder], check=True)
-    timed([sys.executable, "-m", "dvc", "commit", "--force"], folder)
-    project.repro()
-    return project
 
 
 def run_olive(python: str, folder: Path, *arguments: object) -> float:
