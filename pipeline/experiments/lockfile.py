@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from pipeline.errors import ArtifactError
+from pipeline.fast_yaml import YAML_LOADER
 from pipeline.graph import STAGES
 from pipeline.workspace import PIPELINE, UNNAMED, WEIGHTS, Workspace
 
@@ -87,7 +88,7 @@ def earlier_stages(stage: str) -> set[str]:
     waiting = [stage]
     while waiting:
         inputs = [Path(dep) for dep in stages.get(waiting.pop(), {}).get("deps", ())]
-        direct = {maker for output, maker in makers.items() if any(dep.is_relative_to(output) for dep in inputs)}
+        direct = {makers[place] for dep in inputs for place in (dep, *dep.parents) if place in makers}
         waiting += direct - found
         found |= direct
     return found
@@ -103,7 +104,7 @@ def _stages(read: Reader, name: str) -> dict[str, Any]:
 @lru_cache(maxsize=4)
 def _parsed(text: bytes) -> Any:
     """Read-only. A stage asks for the same two files many times."""
-    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+    return yaml.load(text, YAML_LOADER) or {}
 
 
 def _is_in_git(path: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 import pipeline
+from pipeline.fast_yaml import YAML_LOADER
 
 PACKAGED = Path(pipeline.__file__).parent / "conf"
 DEFAULTS = PACKAGED / "enginesmith.yaml"
@@ -64,4 +65,4 @@ def _defaults() -> dict[str, Any]:
 
 
 def _load(path: Path) -> Any:
-    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return yaml.load(path.read_bytes(), YAML_LOADER)

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import yaml
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
@@ -16,6 +17,7 @@ from pipeline.batch_sizes import CALIBRATION_TOKENS
 from pipeline.checkpoints.linear import file_tensors
 from pipeline.console import log, track
 from pipeline.errors import ArtifactError
+from pipeline.fast_yaml import YAML_LOADER
 from pipeline.formats import Quantization
 from pipeline.memory import release_memory
 from pipeline.models.decoder import Decoder, Model
@@ -49,10 +51,7 @@ def quantize_blocks(job: CalibrateJob, model: LayeredOriginal, description: Mode
     linears = _linear_modules(model, description) if job.recipe.exclude else []
     excluded = set(excluded_modules(job.recipe.exclude, linears, description))
     if job.recipe.rounds:
-        # ModelOpt wraps a function that we never call in torch.compile, and so would import all of Inductor.
-        with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
-            import pipeline.quantization.recipes  # noqa: F401
-
+        _import_modelopt()
     if done := progress.done:
         log.info("Going on after the %d of %d layers that an earlier run finished", done, model.layers)
     label = "Weighing the columns" if job.recipe.importance else "Copying the weights"
@@ -82,6 +81,12 @@ def narrowed(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
         name: narrow if wide.is_floating_point() and narrow.to(wide).equal(wide) else wide
         for name, wide, narrow in pairs
     }
+
+
+def _import_modelopt() -> None:
+    """It would import all of Inductor for a function that we never call, and parse its many presets in pure Python."""
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), patch.object(yaml, "SafeLoader", YAML_LOADER):
+        import pipeline.quantization.recipes  # noqa: F401
 
 
 def _finish(job: CalibrateJob, part: Part, description: Model, passage: Passage, excluded: Collection[str]) -> _Result:

@@ -21,9 +21,8 @@ def require_fit(decoder: Decoder) -> None:
 
 def _broken_assumptions(decoder: Decoder) -> Iterator[str]:
     layout = LAYOUTS[decoder.family]
-    for feature in Feature:
-        if feature in layout.always - decoder.features:
-            yield f"always computes {feature.value}"
+    absent = layout.always - decoder.features
+    yield from (f"always computes {feature.value}" for feature in Feature if feature in absent)
     if layout.name == "olmoe" and any(mixer.heads != mixer.kv_heads for mixer in decoder.attentions):
         yield "needs as many key heads as query heads (num_key_value_heads)"
     epsilons = {norm.eps for block in decoder.blocks for norm in block.norms.values()}
