@@ -88,7 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
             if turns == arguments.only_n_first:
                 break
     if turns:
-        print(f"{turns} turns, {tokens} new tokens in {seconds:.1f} s: {tokens / seconds:.1f} tokens/s")
+        counted = "1 turn" if turns == 1 else f"{turns} turns"
+        print(f"{counted}, {tokens} new tokens in {seconds:.1f} s: {tokens / seconds:.1f} tokens/s")
 
 
 def _obey(text: str, conversation: "Conversation") -> bool:

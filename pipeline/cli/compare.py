@@ -35,8 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
     if not runs:
         raise InputError("There are no builds to compare.", "Make some with `dvc exp run` or `enginesmith sweep`.")
     ranking = rank(runs, arguments.sort, arguments.max_mb)
-    print(comparison_text(ranking))
+    lines = [comparison_text(ranking)]
     for path, make in ((arguments.csv, comparison_csv), (arguments.html, comparison_page)):
         if path:
             write_text(path, make(ranking))
-            print(f"Wrote {path}")
+            lines.append(f"Wrote {path}")
+    print("\n".join(lines))  # last, since a reader such as `head` may close the pipe

@@ -14,6 +14,7 @@ _ADAPTER_HEADINGS = ("measured with", "base KL")
 # The CSV file has these after `apply`, so that its other columns keep their places.
 _LATER_FIELDS = ("adapter", "base_kl", "base_top1", "kl_low", "kl_high")
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
+_KL_RANGE = 1000  # of the charts; one build in floats would otherwise push all the others to the top
 
 
 def comparison_text(ranking: Ranking) -> str:
@@ -119,8 +120,9 @@ def _axes(group: Group) -> dict[str, Axis]:
     found = [row.results for row in group.rows]
     if not (losses := [results.kl for results in found if results.kl is not None]):
         return {}
+    least = max(losses) / _KL_RANGE
     return {
-        "kl": Axis.decades("KL (nats); lower is better", losses),
+        "kl": Axis.decades("KL (nats); lower is better", [max(loss, least) for loss in losses]),
         "decode_tokens_per_s": Axis.linear("decode (tokens/s)", [results.decode_tokens_per_s for results in found]),
         "engine_mb": Axis.around("size (MB)", [results.engine_mb for results in found]),
     }

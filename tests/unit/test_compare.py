@@ -2,6 +2,10 @@
 
 import csv
 import io
+import os
+import re
+import subprocess
+import sys
 
 from pipeline.reporting.comparison import comparison_csv, comparison_page, comparison_text
 from pipeline.reporting.ranking import rank
@@ -56,6 +60,20 @@ def test_the_three_forms_agree():
     page = comparison_page(ranking)
     assert page.count("<circle") == 2 * 7 and page.count(' front"') == 2 * 5
     assert "<b>unmeasured" not in page and "&lt;b&gt;unmeasured" in page
+
+
+def test_a_build_without_loss_does_not_stretch_the_axis_of_kl():
+    page = comparison_page(rank([run("exact", 4e-8, 10, 500), run("small", 0.3, 40, 90)]))
+    assert re.findall(r'text-anchor="end">(.*?)<', page) == 2 * ["0.0001", "0.001", "0.01", "0.1", "1"]
+
+
+def test_the_files_are_written_although_the_table_is_not_read(built_project, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-u", "-m", "pipeline", "compare", "--csv", tmp_path / "table.csv"]
+    subprocess.run(command, cwd=built_project.root, stdout=writer, check=False)
+    os.close(writer)
+    assert "passed" in (tmp_path / "table.csv").read_text()
 
 
 def test_a_failed_or_partial_experiment_never_shows_the_metrics_that_it_inherited(built_project, tmp_path):
