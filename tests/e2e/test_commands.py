@@ -287,7 +287,7 @@ def test_a_stopped_answer_stays_in_the_conversation_as_far_as_it_got(zoo, engine
 def test_chats_commands_are_no_turns(run, engine):
     typed = "/help\n/rest\n/system be brief\n/etc/hosts is a file\n"
     output = "".join(run("chat", "--engine_dir", engine, "--max_output_len", 2, typed=typed))
-    assert output.count("/system TEXT") == 2 and "There is no command /rest" in output and "\n1 turns" in output
+    assert output.count("/system TEXT") == 2 and "There is no command /rest" in output and "\n1 turn," in output
 
 
 def test_ctrl_c_at_a_terminal_stops_the_answer_and_a_second_one_the_command(monkeypatch):
