@@ -1,4 +1,4 @@
-"""PyYAML's safe loader: the one in C, ten times as fast, unless PyYAML was built without it."""
+"""PyYAML's safe loader: the faster one in C, unless PyYAML was built without it."""
 
 import yaml
 
